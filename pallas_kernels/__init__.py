@@ -1,0 +1,23 @@
+"""The kernels of specjax. Each operation has a plain-JAX reference and one file per back end."""
+
+from pallas_kernels.attention.inputs import Branches, Past, Rotary
+from pallas_kernels.backends import (
+    BACKENDS,
+    REFERENCE,
+    Kernels,
+    UnsupportedError,
+    hopper,
+    select,
+)
+
+__all__ = [
+    "BACKENDS",
+    "REFERENCE",
+    "Branches",
+    "Kernels",
+    "Past",
+    "Rotary",
+    "UnsupportedError",
+    "hopper",
+    "select",
+]

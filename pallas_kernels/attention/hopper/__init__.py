@@ -1,0 +1,49 @@
+"""Paged attention on Hopper. `order` says how trees and prefill come to the same bits."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.attention.hopper.causal import causal_attention
+from pallas_kernels.attention.hopper.combine import combine
+from pallas_kernels.attention.hopper.rotate import rotate
+from pallas_kernels.attention.hopper.tree import tree_parts
+from pallas_kernels.attention.inputs import Branches, Past, Rotary
+from pallas_kernels.mosaic import pad_to, round_up
+
+_SHORT_RUN = 16  # So few tokens fill the card only as a tree, whose context is split.
+
+
+@functools.partial(jax.jit, static_argnames=("kv_heads", "interpret"))
+def attention(
+    qkv: jax.Array,
+    rotary: Rotary,
+    past: Past | None,
+    branches: Branches | None,
+    *,
+    kv_heads: int,
+    interpret: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """See `reference.attention`."""
+    batch, tokens, half = rotary.cos.shape
+    head_dim = 2 * half
+    group = qkv.shape[1] // (kv_heads * head_dim) - 2
+    if past is None:
+        nothing = jnp.zeros((batch, 1), int)
+        pool = jnp.zeros((1, 1, 2, kv_heads, 64, head_dim), qkv.dtype)
+        past = Past(pool, nothing[0], nothing, nothing[:, 0])
+
+    q, kv = rotate(qkv, rotary, kv_heads, interpret)
+    new_kv = kv[:, :, :, :tokens]
+    if branches is None and tokens <= _SHORT_RUN:
+        branches = Branches(jnp.broadcast_to(jnp.tri(tokens, dtype=bool), (batch, tokens, tokens)))
+    if branches is None:
+        out = causal_attention(q, new_kv, past, group, interpret)
+        return pad_to(out, len(qkv), out.shape[1]), new_kv
+
+    if branches.earlier is not None:
+        kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
+        kv = pad_to(kv, batch, 2, kv_heads, round_up(kv.shape[3], 16), head_dim)
+    parts = tree_parts(q, kv, past, branches.visible, group, interpret)
+    return combine(parts, group, len(qkv), qkv.dtype, interpret), new_kv

@@ -1,0 +1,107 @@
+"""The one order in which a query sums its keys. It depends on absolute positions alone.
+
+Keys come in blocks of 64. For a query in block b:
+
+- The *tail* is blocks b - 1 and b. It holds every uncommitted ancestor that a node can have.
+- The *body* is the blocks before that, cut into *splits* that grow with position.
+
+Each split, and the tail, is an online softmax from a fresh start. The results are merged first to
+last. Decoding computes them side by side and prefill one after another, to the same bits.
+
+Scores are in units of log 2 and maxima are whole numbers. Every rescaling is therefore by a power
+of two and exact, so it can't matter where a compiler fuses a multiplication with an addition.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import MATRIX, MMA_ROWS, PER_ROW, Ref
+
+BLOCK = 64
+NOTHING = -1e30  # The maximum of no scores: finite, so that differences stay numbers.
+
+
+class Part(NamedTuple):
+    """A softmax over some of the keys."""
+
+    top: jax.Array  # [rows], the rounded maximum score
+    total: jax.Array  # [rows], the sum of 2 ** (score - top)
+    out: jax.Array  # [rows, head_dim], the values under those weights
+
+
+def split_size(start: jax.Array) -> jax.Array:
+    """Splits are 4 blocks long up to 8,192 tokens. From there each doubling adds 16 splits."""
+    return 1 << jnp.maximum(2, 27 - jax.lax.clz(start))
+
+
+def split_starts(blocks: int) -> np.ndarray:
+    """The first block of each split that starts below `blocks`."""
+    starts = [0]
+    while (following := starts[-1] + max(4, 1 << starts[-1].bit_length() >> 5)) < blocks:
+        starts.append(following)
+    return np.array(starts, np.int32)
+
+
+def body_blocks(position: jax.Array) -> jax.Array:
+    """How many blocks lie before the tail of a query at `position`."""
+    return jnp.maximum((position >> 6) - 1, 0)
+
+
+def empty(head_dim: int) -> Part:
+    return Part(
+        plgpu.layout_cast(jnp.full((MMA_ROWS,), NOTHING, jnp.float32), PER_ROW),
+        plgpu.layout_cast(jnp.zeros((MMA_ROWS,), jnp.float32), PER_ROW),
+        plgpu.layout_cast(jnp.zeros((MMA_ROWS, head_dim), jnp.float32), MATRIX),
+    )
+
+
+def per_row(x: jax.Array, like: jax.Array) -> jax.Array:
+    """One number a row, spread over `like`, which is a matrix or a single row."""
+    return mosaic.along_rows(x, like.shape) if x.ndim else x
+
+
+def key_positions(block: jax.Array) -> jax.Array:
+    """[rows, keys]"""
+    return plgpu.broadcasted_iota(jnp.int32, (MMA_ROWS, BLOCK), 1, layout=MATRIX) + block * BLOCK
+
+
+def product(a: jax.Array | Ref, b: Ref) -> jax.Array:
+    def run(acc: Ref) -> jax.Array:
+        plgpu.wgmma(acc, a, b)
+        return acc[...]
+
+    return pl.run_scoped(run, plgpu.ACC((a.shape[0], b.shape[1])))
+
+
+def add_block(part: Part, q: Ref, keys: Ref, values: Ref, visible: jax.Array | None) -> Part:
+    """One step of the online softmax. A row that sees no key comes back unchanged."""
+    scores = product(q, keys.transpose((1, 0)))
+    if visible is not None:
+        scores = jnp.where(visible, scores, -jnp.inf)
+    top = jnp.maximum(
+        part.top, jax.lax.round(scores.max(axis=1), jax.lax.RoundingMethod.TO_NEAREST_EVEN)
+    )
+    weights, shrink = jnp.exp2(scores - per_row(top, scores)), jnp.exp2(part.top - top)
+
+    def add_values(acc: Ref) -> None:
+        plgpu.wgmma(acc, weights.astype(values.dtype), values)
+
+    out = pl.run_state(add_values)(plgpu.ACC.init(part.out * per_row(shrink, part.out)))
+    return Part(top, part.total * shrink + weights.sum(axis=1), out)
+
+
+def merge(first: Part, second: Part) -> Part:
+    top = jnp.maximum(first.top, second.top)
+    a, b = jnp.exp2(first.top - top), jnp.exp2(second.top - top)
+    out = first.out * per_row(a, first.out) + second.out * per_row(b, second.out)
+    return Part(top, first.total * a + second.total * b, out)
+
+
+def normalize(part: Part) -> jax.Array:
+    return part.out * per_row(1 / part.total, part.out)

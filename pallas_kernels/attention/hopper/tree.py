@@ -1,0 +1,236 @@
+"""The parts of a tree's attention, all in one launch.
+
+Body blocks are committed, so all nodes share one pass over them, spread over several workers.
+Each node's tail has a thread block of its own, which first puts the node's ancestors in the slots
+that plain decoding would have given them.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention.hopper import order, pages
+from pallas_kernels.attention.hopper.order import BLOCK, Part
+from pallas_kernels.attention.inputs import Past
+from pallas_kernels.mosaic import MATRIX, MMA_ROWS, MULTIPROCESSORS, Ref, pad_to, round_up
+
+_STAGES = 2
+
+
+class Parts(NamedTuple):
+    """Only the splits that a request has are written."""
+
+    body: Part  # [batch, kv_heads, splits, rows, ...], rows as in the queries
+    tail: Part  # [batch, kv_heads, nodes, rows, ...]; a node's rows start at node * group % 8
+    splits: jax.Array  # int32 [batch]
+
+
+class _Plan(NamedTuple):
+    """The same for every layer, so XLA computes it once a step."""
+
+    work: jax.Array  # [batch, workers, 3]: first split, first block, end block
+    positions: jax.Array  # [batch, nodes]
+    body_ends: jax.Array  # [batch, query rows]: the blocks in each row's body
+    depths: jax.Array  # [batch, nodes, keys]: where a key lies on the node's path, or far off it
+
+
+def _plan(
+    past: Past, visible: jax.Array, group: int, workers: int, rows: int, keys: int
+) -> tuple[_Plan, jax.Array]:
+    batch, nodes, _ = visible.shape
+    visible = pad_to(visible, batch, nodes, keys)
+    rank = jnp.sum(visible[:, :, None] & jnp.tri(keys, dtype=bool), axis=-1)
+    positions = past.lengths[:, None] + rank[..., -1] - 1
+    blocks = order.body_blocks(positions.max(axis=1))[:, None]
+
+    starts = jnp.asarray(order.split_starts(pages.capacity_in_blocks(past)))
+    even_cuts = blocks * jnp.arange(workers + 1) // workers
+    splits = jnp.sum(starts < even_cuts[..., None], axis=-1)
+    cuts = jnp.min(jnp.where(starts >= even_cuts[..., None], starts, blocks[..., None]), axis=-1)
+    cuts = jnp.minimum(cuts, blocks)
+    plan = _Plan(
+        work=jnp.stack([splits[:, :-1], cuts[:, :-1], cuts[:, 1:]], axis=-1),
+        positions=positions,
+        body_ends=pad_to(jnp.repeat(order.body_blocks(positions), group, axis=1), batch, rows),
+        depths=jnp.where(visible, rank - 1, 1 << 30),
+    )
+    return plan, splits[:, -1]
+
+
+def _store(
+    part: Part,
+    staging: Ref,
+    out: Part,
+    index: tuple[jax.Array, ...],
+    tile: jax.Array | int,
+    rows: int,
+) -> None:
+    """Writes a part. Of the wide `out` it writes only the first `rows`."""
+    out.top[*index, pl.ds(tile * MMA_ROWS, MMA_ROWS)] = part.top
+    out.total[*index, pl.ds(tile * MMA_ROWS, MMA_ROWS)] = part.total
+    staging[...] = part.out
+    plgpu.commit_smem()
+    into = out.out.at[*index, pl.ds(tile * MMA_ROWS, rows)]
+    plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, rows)], into)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def tree_parts(
+    q: jax.Array, kv: jax.Array, past: Past, visible: jax.Array, group: int, interpret: bool
+) -> Parts:
+    """q and kv are as `rotate` gives them; visible is [batch, nodes, keys]."""
+    (batch, _, kv_heads, keys, head_dim), nodes = kv.shape, visible.shape[1]
+    tiles = -(-nodes * group // MMA_ROWS)
+    body_rows = min(round_up(nodes * group, 8), MMA_ROWS)
+    tail_rows = round_up(max(node * group % 8 for node in range(nodes)) + group, 8)
+    splits = len(order.split_starts(pages.capacity_in_blocks(past)))
+    workers = min(
+        splits, max(1, 2 * MULTIPROCESSORS // (batch * kv_heads * tiles) - nodes // tiles // 2)
+    )
+    plan, live_splits = _plan(past, visible, group, workers, tiles * MMA_ROWS, keys)
+
+    def kernel(
+        q_ref: Ref,
+        kv_ref: Ref,
+        past_ref: Ref,
+        plan_ref: Ref,
+        body_ref: Ref,
+        tail_ref: Ref,
+        *,
+        buffers: Ref,
+        barriers: Ref,
+    ) -> None:
+        q_smem, blocks, new_smem, staging = buffers
+        q_arrived, new_arrived, arrived = barriers
+        job, request, head = map(jax.lax.axis_index, ("job", "request", "head"))
+        reader = pages.Reader(past_ref, past.pool.shape, request, head)
+
+        def fetch_queries(row: jax.Array) -> None:
+            source = q_ref.at[request * kv_heads + head, pl.ds(row, MMA_ROWS)]
+            plgpu.copy_gmem_to_smem(source, q_smem, q_arrived)
+
+        def body(worker: jax.Array, tile: jax.Array) -> None:
+            first_split, first, end = (plan_ref.work[request, worker, i] for i in range(3))
+
+            def fetch(block: jax.Array) -> None:
+                stage = jax.lax.rem(block, _STAGES)
+                pl.when(block < end)(
+                    lambda: reader.fetch(block, blocks.at[stage], arrived.at[stage])
+                )
+
+            @pl.when(first < end)
+            def _() -> None:
+                fetch_queries(tile * MMA_ROWS)
+                for ahead in range(_STAGES):
+                    fetch(first + ahead)
+                mine = plan_ref.body_ends.at[request, pl.ds(tile * MMA_ROWS, MMA_ROWS)]
+                body_ends = mosaic.load(mine, mosaic.PER_ROW)
+                plgpu.barrier_wait(q_arrived)
+
+                def add(block: jax.Array, part: Part) -> Part:
+                    stage = jax.lax.rem(block, _STAGES)
+                    plgpu.barrier_wait(arrived.at[stage])
+                    seen = mosaic.along_rows(body_ends, (MMA_ROWS, BLOCK)) > block
+                    part = order.add_block(
+                        part, q_smem, blocks.at[stage, 0], blocks.at[stage, 1], seen
+                    )
+                    fetch(block + _STAGES)
+                    return part
+
+                def one_split(at: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                    split, start = at
+                    stop = jnp.minimum(start + order.split_size(start), end)
+                    part = jax.lax.fori_loop(start, stop, add, order.empty(head_dim))
+                    _store(
+                        part,
+                        staging,
+                        body_ref,
+                        ((request * kv_heads + head) * splits + split,),
+                        tile,
+                        body_rows,
+                    )
+                    return split + 1, stop
+
+                jax.lax.while_loop(lambda at: at[1] < end, one_split, (first_split, first))
+
+        def tail(node: jax.Array) -> None:
+            fetch_queries(jax.lax.div(node * group, 8) * 8)
+            for which in range(2):
+                source = kv_ref.at[(request * 2 + which) * kv_heads + head]
+                plgpu.copy_gmem_to_smem(source, new_smem.at[which], new_arrived)
+            length, position = past_ref.lengths[request], plan_ref.positions[request, node]
+            first = order.body_blocks(position)
+            for i in range(2):
+                reader.fetch(first + i, blocks.at[i], arrived.at[i])
+            depths = mosaic.load(plan_ref.depths.at[request, node], mosaic.PER_COLUMN)
+            plgpu.barrier_wait(q_arrived)
+            plgpu.barrier_wait(new_arrived)
+
+            def depth_of_slot(block: jax.Array, width: int) -> jax.Array:
+                slot = plgpu.broadcasted_iota(jnp.int32, (BLOCK, width), 0, layout=MATRIX)
+                return slot + (block * BLOCK - length)
+
+            def add(i: jax.Array, part: Part) -> Part:
+                block = first + i
+                plgpu.barrier_wait(arrived.at[i])
+
+                @pl.when((block + 1) * BLOCK > length)
+                def _() -> None:
+                    # A product with a one-hot matrix moves rows exactly, and zeroes unused slots.
+                    chosen = depth_of_slot(block, keys) == mosaic.along_columns(
+                        depths, (BLOCK, keys)
+                    )
+                    one_hot = jnp.where(chosen, 1.0, 0.0).astype(kv.dtype)
+                    committed = depth_of_slot(block, head_dim) < 0
+                    for which in range(2):
+                        path = order.product(one_hot, new_smem.at[which]).astype(kv.dtype)
+                        cached = plgpu.load(blocks.at[i, which], layout=MATRIX)
+                        blocks[i, which] = jnp.where(committed, cached, path)
+                    plgpu.commit_smem()
+
+                seen = order.key_positions(block) <= position
+                return order.add_block(part, q_smem, blocks.at[i, 0], blocks.at[i, 1], seen)
+
+            part = jax.lax.fori_loop(0, 2, add, order.empty(head_dim))
+            _store(
+                part, staging, tail_ref, ((request * kv_heads + head) * nodes + node,), 0, tail_rows
+            )
+
+        body_jobs = workers * tiles
+        pl.when(job < body_jobs)(lambda: body(jax.lax.div(job, tiles), jax.lax.rem(job, tiles)))
+        pl.when(job >= body_jobs)(lambda: tail(job - body_jobs))
+        plgpu.wait_smem_to_gmem(0)
+
+    def part_type(count: int, tiles: int, rows: int) -> Part:
+        count *= batch * kv_heads
+        per_row = jax.ShapeDtypeStruct((count, tiles * MMA_ROWS), jnp.float32)
+        return Part(
+            per_row, per_row, jax.ShapeDtypeStruct((count, tiles * rows, head_dim), jnp.float32)
+        )
+
+    body, tail = mosaic.launch(
+        kernel,
+        name="tree_attention",
+        grid={"job": workers * tiles + nodes, "request": batch, "head": kv_heads},
+        out=(part_type(splits, tiles, body_rows), part_type(nodes, 1, tail_rows)),
+        scratch={
+            "buffers": (
+                mosaic.swizzled((MMA_ROWS, head_dim), q.dtype),
+                mosaic.swizzled((_STAGES, 2, BLOCK, head_dim), q.dtype),
+                mosaic.swizzled((2, keys, head_dim), q.dtype, swizzle=32),
+                mosaic.swizzled((MMA_ROWS, head_dim), jnp.float32),
+            ),
+            "barriers": (
+                plgpu.Barrier(),
+                plgpu.Barrier(num_arrivals=2),
+                plgpu.Barrier(num_arrivals=pages.copies_a_block(past), num_barriers=_STAGES),
+            ),
+        },
+        interpret=interpret,
+    )(q.reshape(-1, *q.shape[2:]), kv.reshape(-1, keys, head_dim), pages.flat_pool(past), plan)
+    body, tail = jax.tree.map(lambda x: x.reshape(batch, kv_heads, -1, *x.shape[1:]), (body, tail))
+    return Parts(body, tail, live_splits)

@@ -1,0 +1,87 @@
+"""Paged attention in plain JAX. This defines the answer."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.attention.inputs import Branches, Past, Rotary
+from pallas_kernels.norm.reference import rms_norm
+
+_KEYS_A_STEP = 128
+_MASKED = -1e30
+
+# The running maximum and sum [batch, kv_heads, group, tokens], and the weighted values.
+type _Softmax = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def _rotate(x: jax.Array, norm: jax.Array | None, rotary: Rotary) -> jax.Array:
+    """x [batch, tokens, kv_heads, heads in the group, head_dim]"""
+    wide = x.astype(jnp.float32) if norm is None else rms_norm(x, norm, rotary.eps)
+    a, b = jnp.split(wide, 2, axis=-1)
+    cos, sin = rotary.cos[:, :, None, None], rotary.sin[:, :, None, None]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def _attend(state: _Softmax, q: jax.Array, kv: jax.Array, visible: jax.Array) -> _Softmax:
+    """Adds kv [batch, 2, kv_heads, keys, head_dim] under visible [batch, tokens or 1, keys]."""
+    top, total, out = state
+    keys, values = kv[:, 0].astype(jnp.float32), kv[:, 1].astype(jnp.float32)
+    scores = jnp.einsum("bthgd,bhsd->bhgts", q, keys, precision="highest")
+    scores = jnp.where(visible[:, None, None], scores, _MASKED)
+    new_top = jnp.maximum(top, scores.max(axis=-1))
+    weights, shrink = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
+    added = jnp.einsum("bhgts,bhsd->bhgtd", weights, values, precision="highest")
+    return new_top, total * shrink + weights.sum(axis=-1), out * shrink[..., None] + added
+
+
+def _attend_past(state: _Softmax, q: jax.Array, past: Past) -> _Softmax:
+    """Walks the live pages only, so the cost follows the longest request."""
+    batch, (_, _, _, kv_heads, page_size, head_dim) = q.shape[0], past.pool.shape
+    pages = max(1, _KEYS_A_STEP // page_size)
+    span = pages * page_size
+
+    def step(i: jax.Array, state: _Softmax) -> _Softmax:
+        ids = jnp.take(past.page_table, i * pages + jnp.arange(pages), axis=1, mode="clip")
+        kv = past.pool[past.layer[0], ids].transpose(0, 2, 3, 1, 4, 5)
+        live = i * span + jnp.arange(span) < past.lengths[:, None]
+        # Selected, not multiplied: a slot that the request doesn't own may hold NaN.
+        kv = jnp.where(
+            live[:, None, None, :, None], kv.reshape(batch, 2, kv_heads, span, head_dim), 0
+        )
+        return _attend(state, q, kv, live[:, None])
+
+    return jax.lax.fori_loop(0, -(-past.lengths.max() // span), step, state)
+
+
+def attention(
+    qkv: jax.Array, rotary: Rotary, past: Past | None, branches: Branches | None, *, kv_heads: int
+) -> tuple[jax.Array, jax.Array]:
+    """Attention of new tokens over the past and each other. The pool is only read.
+
+    Args:
+        qkv: [rows, kv_heads * (group + 2) * head_dim]. For each KV head: its queries, its key and
+            its value. The first batch * tokens rows count, and the rest are padding.
+        branches: the new tokens' tree, or None if each simply follows the one before.
+
+    Returns:
+        The output [rows, heads * head_dim], whose padding rows may hold anything, and the new
+        keys and values [batch, 2, kv_heads, tokens, head_dim].
+    """
+    batch, tokens, half = rotary.cos.shape
+    head_dim = 2 * half
+    heads = qkv[: batch * tokens].reshape(batch, tokens, kv_heads, -1, head_dim)
+    q = _rotate(heads[..., :-2, :], rotary.q_norm, rotary).astype(jnp.float32) * head_dim**-0.5
+    k = _rotate(heads[..., -2:-1, :], rotary.k_norm, rotary)
+    new_kv = jnp.concatenate([k, heads[..., -1:, :]], axis=3).transpose(0, 3, 2, 1, 4)
+
+    kv, visible = new_kv, jnp.tri(tokens, dtype=bool)[None]
+    if branches is not None:
+        visible = branches.visible
+        if branches.earlier is not None:
+            kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
+
+    zeros = jnp.zeros((batch, kv_heads, q.shape[3], tokens))
+    # New keys go first: every token sees itself, so the maximum is real from the start.
+    state = _attend((zeros + _MASKED, zeros, zeros[..., None]), q, kv, visible)
+    _, total, out = state if past is None else _attend_past(state, q, past)
+    out = (out / total[..., None]).transpose(0, 3, 1, 2, 4).reshape(batch * tokens, -1)
+    return jnp.pad(out.astype(qkv.dtype), ((0, len(qkv) - len(out)), (0, 0))), new_kv

@@ -1,0 +1,94 @@
+"""The sets of kernels, and which of them a device can run."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.matmul import reference as matmul_reference
+from pallas_kernels.norm import reference as norm_reference
+
+logger = logging.getLogger(__name__)
+
+BACKENDS = ("auto", "hopper", "reference")
+
+
+class UnsupportedError(ValueError):
+    """The kernels that were asked for by name can't run here."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """One back end. The reference of each operation documents its arguments."""
+
+    name: str
+    row_invariant: bool  # A row's bits never depend on the rows beside it.
+    padded_rows: Callable[[int], int] = dataclasses.field(repr=False)  # The next fast row count.
+    matmul: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    gated_matmul: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    add_norm: Callable[..., tuple[jax.Array, jax.Array]] = dataclasses.field(repr=False)
+    attention: Callable[..., tuple[jax.Array, jax.Array]] = dataclasses.field(repr=False)
+
+
+REFERENCE = Kernels(
+    name="reference",
+    row_invariant=False,
+    padded_rows=lambda rows: rows,
+    matmul=matmul_reference.matmul,
+    gated_matmul=matmul_reference.gated_matmul,
+    add_norm=norm_reference.add_norm,
+    # The inner jit traces attention once for all layers.
+    attention=jax.jit(attention_reference.attention, static_argnames="kv_heads"),
+)
+
+
+@functools.cache
+def hopper(interpret: bool = False) -> Kernels:
+    """The Mosaic GPU kernels. With `interpret` they run, slowly, on a CPU."""
+    from pallas_kernels.attention import hopper as attention
+    from pallas_kernels.matmul import hopper as matmul
+    from pallas_kernels.norm import hopper as norm
+
+    return Kernels(
+        name="hopper",
+        row_invariant=True,
+        padded_rows=matmul.padded_rows,
+        matmul=functools.partial(matmul.matmul, interpret=interpret),
+        gated_matmul=functools.partial(matmul.gated_matmul, interpret=interpret),
+        add_norm=functools.partial(norm.add_norm, interpret=interpret),
+        attention=functools.partial(attention.attention, interpret=interpret),
+    )
+
+
+def _hopper_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
+    if getattr(device, "compute_capability", None) != "9.0":
+        return f"the device is {device.device_kind}, not an H100 or H200"
+    if jnp.dtype(dtype).itemsize != 2:
+        return f"they take bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    if head_dim not in (64, 128):
+        return f"they take heads of size 64 or 128, not {head_dim}"
+    if page_size < 8 or page_size & (page_size - 1):
+        return f"they take a page_size that is a power of two from 8 up, not {page_size}"
+    return None
+
+
+def select(name: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Kernels:
+    """The kernels called `name`. Only "auto" falls back, and on a GPU it says why."""
+    if name not in BACKENDS:
+        raise UnsupportedError(f"{name!r} is not one of {', '.join(BACKENDS)}")
+    if name == "reference":
+        return REFERENCE
+    obstacle = _hopper_obstacle(device, dtype, head_dim, page_size)
+    if obstacle is None:
+        return hopper()
+    if name == "hopper":
+        raise UnsupportedError(f"the hopper kernels can't run: {obstacle}")
+    if device.platform == "gpu":
+        logger.warning("Using the reference kernels. The hopper kernels can't run: %s.", obstacle)
+    return REFERENCE

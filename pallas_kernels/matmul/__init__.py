@@ -1,0 +1,1 @@
+"""The product of activations and a weight matrix."""

@@ -1,0 +1,155 @@
+"""The 16-bit product on Hopper: one kernel, from a single row to a whole prefill chunk.
+
+Every output element is one accumulator that takes K in order, 16 columns an instruction. K is
+never split, so the tiles may follow the row count without changing a bit. Few rows fill the card
+through narrow weight tiles instead.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import MMA_ROWS, MULTIPROCESSORS, Ref, pad_to, round_up
+
+_PIPELINE_BYTES = 96 * 1024  # Leaves room for a second block on the multiprocessor.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    rows: int
+    n: int
+    k: int
+    stages: int
+
+
+def padded_rows(rows: int) -> int:
+    """The row count that the kernel takes without copying its input."""
+    return round_up(rows, 8 if rows <= MMA_ROWS else MMA_ROWS)
+
+
+def choose_tiles(rows: int, n: int, k: int, weights: int) -> Tiles:
+    """Tiles for `weights` matrices of [n, k] that share one input."""
+    tile_rows = 128 if rows % 128 == 0 else min(rows, MMA_ROWS)
+    widths = [w for w in (128, 64, 32, 16) if n % w == 0 and w * weights <= 128]
+    enough = MULTIPROCESSORS * 0.9
+    tile_n = next((w for w in widths if n // w * (rows // tile_rows) >= enough), widths[-1])
+    column_bytes = 2 * (tile_rows + tile_n * weights)
+    fits = (t for t in (256, 192, 128) if k % t == 0 and 4 * t * column_bytes <= _PIPELINE_BYTES)
+    tile_k = next(fits, 64)
+    stages = min(8, _PIPELINE_BYTES // (tile_k * column_bytes), k // tile_k + 1)
+    return Tiles(tile_rows, tile_n, tile_k, stages)
+
+
+def _product(
+    x: jax.Array,
+    weights: Sequence[jax.Array],
+    bias: jax.Array | None,
+    finish: Callable[..., jax.Array],
+    out_dtype: DTypeLike,
+    interpret: bool,
+) -> jax.Array:
+    """finish(x w for w in weights) + bias."""
+    real_rows, real_n = x.shape[0], weights[0].shape[0]
+    rows, n, k = padded_rows(real_rows), round_up(real_n, 16), round_up(x.shape[1], 64)
+    tiles = choose_tiles(rows, n, k, len(weights))
+    steps, mma_rows = k // tiles.k, max(tiles.rows, MMA_ROWS)
+
+    def kernel(
+        x_ref: Ref,
+        weight_refs: Ref,
+        bias_ref: Ref,
+        out_ref: Ref,
+        *,
+        buffers: Ref,
+        arrived: Ref,
+    ) -> None:
+        x_smem, w_smem, out_smem = buffers
+        my_rows = pl.ds(jax.lax.axis_index("rows") * tiles.rows, tiles.rows)
+        my_n = pl.ds(jax.lax.axis_index("n") * tiles.n, tiles.n)
+
+        def x_window(stage: jax.Array | int, size: int) -> Ref:
+            return x_smem.at[pl.ds(stage * tiles.rows, size)]
+
+        def fetch(step: jax.Array | int, stage: jax.Array | int) -> None:
+            my_k = pl.ds(step * tiles.k, tiles.k)
+            for i, w_ref in enumerate(weight_refs):
+                into = w_smem.at[stage, pl.ds(i * tiles.n, tiles.n)]
+                plgpu.copy_gmem_to_smem(w_ref.at[my_n, my_k], into, arrived.at[stage])
+            into = x_window(stage, tiles.rows)
+            plgpu.copy_gmem_to_smem(x_ref.at[my_rows, my_k], into, arrived.at[stage])
+
+        for step in range(min(tiles.stages, steps)):
+            fetch(step, step)
+
+        def accumulate(acc: Ref) -> jax.Array:
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                stage = jax.lax.rem(step, tiles.stages)
+                plgpu.barrier_wait(arrived.at[stage])
+                # The instruction reads 64 rows. Those past ours are other stages' and are dropped.
+                plgpu.wgmma(acc, x_window(stage, mma_rows), w_smem.at[stage].transpose((1, 0)))
+                plgpu.wgmma_wait(1)
+
+                @pl.when((step > 0) & (step - 1 + tiles.stages < steps))
+                def _() -> None:
+                    fetch(step - 1 + tiles.stages, jax.lax.rem(step - 1, tiles.stages))
+
+            return acc[...]
+
+        sums = pl.run_scoped(accumulate, plgpu.ACC((mma_rows, len(weights) * tiles.n)))
+        y = finish(*(sums[:, i * tiles.n : (i + 1) * tiles.n] for i in range(len(weights))))
+        if bias_ref is not None:
+            row = mosaic.load(bias_ref.at[my_n], mosaic.PER_COLUMN)
+            y += mosaic.along_columns(row.astype(jnp.float32), y.shape)
+        out_smem[...] = y.astype(out_dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, tiles.rows)], out_ref.at[my_rows, my_n])
+        plgpu.wait_smem_to_gmem(0)
+
+    x_smem = mosaic.swizzled(((tiles.stages - 1) * tiles.rows + mma_rows, tiles.k), x.dtype)
+    w_smem = mosaic.swizzled((tiles.stages, len(weights) * tiles.n, tiles.k), x.dtype)
+    out_smem = mosaic.swizzled((mma_rows, tiles.n), out_dtype)
+    out = mosaic.launch(
+        kernel,
+        name="matmul",
+        grid={"n": n // tiles.n, "rows": rows // tiles.rows},
+        out=jax.ShapeDtypeStruct((rows, n), out_dtype),
+        scratch={
+            "buffers": (x_smem, w_smem, out_smem),
+            "arrived": plgpu.Barrier(num_arrivals=len(weights) + 1, num_barriers=tiles.stages),
+        },
+        interpret=interpret,
+    )(
+        pad_to(x, rows, k),
+        [pad_to(w, n, k) for w in weights],
+        None if bias is None else pad_to(bias, n),
+    )
+    return out[:real_rows, :real_n]
+
+
+@functools.partial(jax.jit, static_argnames=("out_dtype", "interpret"))
+def matmul(
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    out_dtype: DTypeLike | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """See `reference.matmul`."""
+    return _product(x, [weight], bias, lambda y: y, out_dtype or x.dtype, interpret)
+
+
+@functools.partial(jax.jit, static_argnames="interpret")
+def gated_matmul(
+    x: jax.Array, gate: jax.Array, up: jax.Array, *, interpret: bool = False
+) -> jax.Array:
+    """See `reference.gated_matmul`."""
+    return _product(x, [gate, up], None, lambda g, u: g * u / (1 + jnp.exp(-g)), x.dtype, interpret)

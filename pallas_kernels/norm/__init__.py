@@ -1,0 +1,1 @@
+"""The residual sum and the RMS norm that follows it."""

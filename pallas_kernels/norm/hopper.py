@@ -1,0 +1,40 @@
+"""RMS norm on Hopper. Each row has a block of its own, so no sum depends on the row count."""
+
+import functools
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import Ref, pad_to, round_up
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "interpret"))
+def add_norm(
+    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, interpret: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """See `reference.add_norm`."""
+    rows, real_width = x.shape
+    width = round_up(real_width, 32)
+    if width % 512:
+        layout = mosaic.vector_layout(width)
+    else:
+        layout = plgpu.Layout.WG_STRIDED((width,), vec_size=4 if width % 1024 else 8)
+
+    def kernel(
+        x_ref: Ref, residual_ref: Ref, weight_ref: Ref, out_ref: Ref, total_ref: Ref
+    ) -> None:
+        row = jax.lax.axis_index("row")
+        scale = mosaic.load(weight_ref, layout).astype(jnp.float32)
+        total = mosaic.load(x_ref.at[row], layout) + mosaic.load(residual_ref.at[row], layout)
+        wide = total.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.sum(wide * wide) * (1 / real_width) + eps) * scale
+        out_ref[row] = normed.astype(x.dtype)
+        total_ref[row] = total
+
+    out_type = jax.ShapeDtypeStruct((rows, width), x.dtype)
+    normed, total = mosaic.launch(
+        kernel, name="add_norm", grid={"row": rows}, out=(out_type, out_type), interpret=interpret
+    )(pad_to(x, rows, width), pad_to(residual, rows, width), pad_to(weight, width))
+    return normed[:, :real_width], total[:, :real_width]

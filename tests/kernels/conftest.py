@@ -1,0 +1,15 @@
+"""Every back end passes the same tests, against float64 NumPy."""
+
+import jax
+import pytest
+
+import pallas_kernels
+
+
+@pytest.fixture(params=["reference", "interpreted", pytest.param("hopper", marks=pytest.mark.gpu)])
+def kernels(request):
+    if request.param == "reference":
+        return pallas_kernels.REFERENCE
+    if request.param == "interpreted" and jax.__version_info__ < (0, 12, 1):
+        pytest.skip("this JAX can't interpret a register operand to wgmma")
+    return pallas_kernels.hopper(interpret=request.param == "interpreted")

@@ -1,0 +1,164 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels
+from pallas_kernels import Branches, Past, Rotary
+from pallas_kernels.attention.hopper import order
+from tests.kernels.numbers import BF16_ERROR, error, normal, wide
+
+
+@dataclasses.dataclass
+class Case:
+    """Requests whose pages are shuffled, in a pool that is NaN wherever nobody has written."""
+
+    lengths: list
+    tokens: int
+    head_dim: int = 64
+    group: int = 3
+    kv_heads: int = 1
+    page_size: int = 64
+
+    def __post_init__(self):
+        batch, size = len(self.lengths), self.page_size
+        pages = (max(self.lengths) + self.tokens) // size + 1
+        self.table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages)
+        shape = 2, batch * pages, 2, self.kv_heads, size, self.head_dim
+        self.pool = np.full(shape, np.nan, jnp.bfloat16)
+        self.cached = [normal(n, 2, self.kv_heads, n, self.head_dim) for n in self.lengths]
+        for request, kv in enumerate(self.cached):
+            self.write(request, 0, kv)
+        self.qkv = normal(1, batch, self.tokens, self.kv_heads, self.group + 2, self.head_dim)
+        self.angles = wide(normal(2, batch, self.tokens, self.head_dim // 2))
+        self.norms = (
+            [1 + normal(i, self.head_dim) / 4 for i in (3, 4)]
+            if self.head_dim == 128
+            else [None, None]
+        )
+
+    def write(self, request, start, kv):
+        at = start + np.arange(kv.shape[2])
+        pages = self.table[request, at // self.page_size]
+        self.pool[1, pages, :, :, at % self.page_size] = np.moveaxis(np.asarray(kv), 2, 0)
+
+    def run(self, kernels, branches, tokens=slice(None), advance=0):
+        qkv, angles = self.qkv[:, tokens], jnp.asarray(self.angles[:, tokens], jnp.float32)
+        rotary = Rotary(jnp.cos(angles), jnp.sin(angles), *self.norms)
+        past = Past(
+            jnp.array(self.pool),
+            jnp.array([1]),
+            jnp.array(self.table),
+            jnp.array(self.lengths) + advance,
+        )
+        rows = qkv.shape[0] * qkv.shape[1]
+        out, kv = kernels.attention(
+            qkv.reshape(rows, -1), rotary, past, branches, kv_heads=self.kv_heads
+        )
+        return wide(out).reshape(*qkv.shape[:2], -1), kv
+
+    def expected(self, visible):
+        def rotate(x, norm):
+            if norm is not None:
+                x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * wide(norm)
+            real, imaginary = np.split(x, 2, -1)
+            turned = (real + 1j * imaginary) * np.exp(1j * self.angles[:, :, None, None])
+            return np.concatenate([turned.real, turned.imag], -1)
+
+        qkv = wide(self.qkv)
+        q, k = rotate(qkv[..., :-2, :], self.norms[0]), rotate(qkv[..., -2:-1, :], self.norms[1])
+        new = np.concatenate([k, qkv[..., -1:, :]], 3).transpose(0, 3, 2, 1, 4)
+        out = np.zeros_like(q)
+        for request, token in np.ndindex(q.shape[:2]):
+            keys, values = np.concatenate(
+                [wide(self.cached[request]), new[request][:, :, visible[token]]], 2
+            )
+            weights = np.exp(q[request, token] @ keys.swapaxes(1, 2) / self.head_dim**0.5)
+            out[request, token] = weights / weights.sum(-1, keepdims=True) @ values
+        return out.reshape(*q.shape[:2], -1), new
+
+    def branches(self, visible, earlier=None):
+        return Branches(jnp.array([visible] * len(self.lengths)), earlier)
+
+
+def ancestry(parents):
+    visible = np.eye(len(parents), dtype=bool)
+    for node, parent in enumerate(parents[1:], 1):
+        visible[node] |= visible[parent]
+    return visible
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"lengths": [446, 0], "page_size": 16},
+        {"lengths": [127], "head_dim": 128, "group": 4, "kv_heads": 2, "page_size": 128},
+    ],
+    ids=["64", "128"],
+)
+@pytest.mark.parametrize("form", ["tree", "causal"])
+def test_matches_float64(kernels, case, form):
+    case = Case(tokens=4 if form == "tree" else 25, **case)
+    visible = ancestry([0, 0, 0, 2] if form == "tree" else range(-1, 24))
+    out, kv = case.run(kernels, case.branches(visible) if form == "tree" else None)
+    expected_out, expected_kv = case.expected(visible)
+    assert error(out, expected_out) < BF16_ERROR
+    assert error(kv, expected_kv) < BF16_ERROR
+
+
+def test_a_tree_can_grow_level_by_level(kernels):
+    case, visible = Case([62], tokens=5), ancestry([0, 0, 0, 2, 1])
+    _, earlier = case.run(pallas_kernels.REFERENCE, case.branches(visible[:3, :3]), slice(3))
+    out, _ = case.run(kernels, case.branches(visible[3:], earlier), slice(3, 5))
+    assert error(out, case.expected(visible)[0][:, 3:]) < BF16_ERROR
+
+
+def test_splits_agree_between_host_and_kernel():
+    starts = order.split_starts(131072 // order.BLOCK)
+    np.testing.assert_array_equal(order.split_size(starts[:-1]), np.diff(starts))
+    assert len(starts) == 96
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"lengths": [0, 1, 63, 64, 100, 127, 319, 383, 1000], "kv_heads": 5, "page_size": 16},
+        {"lengths": [0, 60, 250, 310, 1020, 8250], "head_dim": 128, "group": 4, "kv_heads": 8},
+        {"lengths": [20030], "head_dim": 128, "group": 7, "kv_heads": 2, "page_size": 256},
+        {"lengths": [300, 700], "group": 1, "kv_heads": 4, "page_size": 8},
+    ],
+    ids=["smollm2", "qwen3", "long", "ungrouped"],
+)
+def test_tree_prefill_and_single_steps_have_the_same_bits(case):
+    kernels, case = pallas_kernels.hopper(), Case(tokens=64, **case)
+    visible = ancestry(
+        [0] + [max(node - 2 + node % 2, 0) - (node > 2) * (node % 2) for node in range(1, 64)]
+    )
+    path = np.flatnonzero(visible[-1])
+    assert len(path) > 20
+    tree, _ = case.run(kernels, case.branches(visible))
+    assert error(tree, case.expected(visible)[0]) < BF16_ERROR
+    np.testing.assert_array_equal(case.run(kernels, None, path)[0], tree[:, path])
+    for depth, node in enumerate(path[:12]):
+        step, kv = case.run(kernels, case.branches([[True]]), [node], advance=depth)
+        np.testing.assert_array_equal(step[:, 0], tree[:, node])
+        for request, length in enumerate(case.lengths):
+            case.write(request, length + depth, kv[request])
+    chain = case.run(kernels, case.branches(np.tri(64, dtype=bool)), advance=12)[0]
+    np.testing.assert_array_equal(case.run(kernels, None, advance=12)[0], chain)
+
+
+def test_the_reference_is_differentiable():
+    rotary = Rotary(jnp.ones((1, 4, 4)), jnp.zeros((1, 4, 4)))
+
+    def loss(qkv):
+        return (
+            pallas_kernels.REFERENCE.attention(qkv, rotary, None, None, kv_heads=1)[0] ** 2
+        ).sum()
+
+    qkv, nudge = normal(0, 4, 24, dtype=jnp.float32), normal(1, 4, 24, dtype=jnp.float32) * 1e-2
+    slope = (loss(qkv + nudge) - loss(qkv - nudge)) / 2
+    assert jnp.vdot(jax.grad(loss)(qkv), nudge) == pytest.approx(float(slope), rel=1e-2)
