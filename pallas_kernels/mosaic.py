@@ -32,8 +32,9 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = Non
     """Shared memory in the tiled layout that the copy engine and the tensor cores both read."""
     bits = jax.dtypes.itemsize_bits(dtype)
     swizzle = swizzle or plgpu.find_swizzle(shape[-1] * bits)
-    tiling = plgpu.TilingTransform((8, swizzle * 8 // bits))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    tiles = plgpu.TilingTransform((8, swizzle * 8 // bits))  # type: ignore[abstract]
+    swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiles, swizzling))
 
 
 def vector_layout(size: int) -> Any:
@@ -56,6 +57,14 @@ def vector_layout(size: int) -> Any:
 def load(ref: Ref, layout: Any) -> jax.Array:
     """Reads global memory straight into registers, at any offset."""
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """Writes registers straight to global memory, even if they fill no whole cache line."""
+    if hasattr(plgpu, "store"):  # From JAX 0.12, plain assignment refuses such a write.
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def along_rows(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -1,13 +1,30 @@
 import os
+import shutil
+from pathlib import Path
+
+# Test processes share one GPU, and keep their executables out of the user's cache.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/xla")
+)
+if not shutil.which("nvidia-smi"):  # On a CPU, tiny models spend nearly all their time compiling.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.pop("TOKENSPEED_FORCE_SINGLE_TOKEN_VERIFY", None)
 
 import jax
 import pytest
 
-# Several test processes share one GPU.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+from tests.support import tiny_engine
 
 
 def pytest_runtest_setup(item):
     hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
     if item.get_closest_marker("gpu") and not hopper:
         pytest.skip("needs an H100 or H200")
+
+
+@pytest.fixture(scope="session")
+def engine():
+    """The tiny Qwen3 with n-gram drafts, shared by tests that leave it as they found it."""
+    with tiny_engine() as engine:
+        yield engine

@@ -30,8 +30,8 @@ def add_norm(
         total = mosaic.load(x_ref.at[row], layout) + mosaic.load(residual_ref.at[row], layout)
         wide = total.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.sum(wide * wide) * (1 / real_width) + eps) * scale
-        out_ref[row] = normed.astype(x.dtype)
-        total_ref[row] = total
+        mosaic.store(out_ref.at[row], normed.astype(x.dtype))
+        mosaic.store(total_ref.at[row], total)
 
     out_type = jax.ShapeDtypeStruct((rows, width), x.dtype)
     normed, total = mosaic.launch(

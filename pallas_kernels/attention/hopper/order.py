@@ -12,7 +12,7 @@ Scores are in units of log 2 and maxima are whole numbers. Every rescaling is th
 of two and exact, so it can't matter where a compiler fuses a multiplication with an addition.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
@@ -28,11 +28,11 @@ NOTHING = -1e30  # The maximum of no scores: finite, so that differences stay nu
 
 
 class Part(NamedTuple):
-    """A softmax over some of the keys."""
+    """A softmax over some of the keys: as values, or as the memory that holds them."""
 
-    top: jax.Array  # [rows], the rounded maximum score
-    total: jax.Array  # [rows], the sum of 2 ** (score - top)
-    out: jax.Array  # [rows, head_dim], the values under those weights
+    top: Any  # [rows], the rounded maximum score
+    total: Any  # [rows], the sum of 2 ** (score - top)
+    out: Any  # [rows, head_dim], the values under those weights
 
 
 def split_size(start: jax.Array) -> jax.Array:

@@ -35,7 +35,7 @@ def rotate(
 
         def write(ref: Ref, values: list[jax.Array]) -> None:
             for h, value in zip(halves, values, strict=True):
-                ref[h] = value.astype(qkv.dtype)
+                mosaic.store(ref.at[h], value.astype(qkv.dtype))
 
         @pl.when(token < tokens)
         def _() -> None:

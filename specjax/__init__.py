@@ -1,0 +1,45 @@
+"""Speculative decoding in JAX, with the same output as plain decoding."""
+
+from specjax.drafters import (
+    CacheLayout,
+    Context,
+    Drafter,
+    NgramDrafter,
+    Observed,
+    StandaloneDrafter,
+    Tree,
+)
+from specjax.engine.engine import Engine
+from specjax.engine.output import Delta, Result
+from specjax.errors import EngineError, InputError
+from specjax.loading.model import load_model
+from specjax.loading.options import EngineOptions
+from specjax.loading.tokenizer import load_tokenizer
+from specjax.sampling.params import SamplingParams
+from specjax.step.round import propose, verify
+from specjax.step.scripts import init_cache, prefill
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CacheLayout",
+    "Context",
+    "Delta",
+    "Drafter",
+    "Engine",
+    "EngineError",
+    "EngineOptions",
+    "InputError",
+    "NgramDrafter",
+    "Observed",
+    "Result",
+    "SamplingParams",
+    "StandaloneDrafter",
+    "Tree",
+    "init_cache",
+    "load_model",
+    "load_tokenizer",
+    "prefill",
+    "propose",
+    "verify",
+]

@@ -1,0 +1,63 @@
+"""The `specjax` command."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+
+from specjax import __version__, commands
+from specjax.engine.engine import Engine
+from specjax.engine.prompts import Prompt
+from specjax.errors import EngineError, InputError
+from specjax.eval.cli import add_eval_commands
+from specjax.loading.source import decode_text
+
+
+def _prompt_text(args: argparse.Namespace) -> str:
+    if args.text is not None and args.prompt is not None:
+        raise InputError("prompt", "was given twice")
+    text = args.prompt if args.text is None else args.text
+    if text == "-" or (text is None and not sys.stdin.isatty()):
+        text = decode_text("prompt", sys.stdin.buffer.read()).replace("\r\n", "\n")
+    if not text:
+        raise InputError("prompt", "is empty; pass it as an argument or on standard input")
+    return text
+
+
+def _generate(args: argparse.Namespace) -> None:
+    params = commands.sampling_params(args)
+    text = None if args.token_ids else _prompt_text(args)
+    with Engine(**commands.engine_options(args)) as engine:
+        prompt: Prompt = args.token_ids
+        if text is not None:
+            prompt = text if args.raw else commands.as_prompt(engine, text)
+        for delta in engine.stream([prompt], params):
+            if not args.json:
+                shown = (
+                    delta.text if engine.tokenizer else "".join(f"{t} " for t in delta.token_ids)
+                )
+                print(shown, end="\n" if delta.result else "", flush=True)
+            elif delta.result:
+                print(json.dumps(dataclasses.asdict(delta.result)))
+            if delta.result and delta.result.error:
+                raise EngineError(delta.result.error)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = commands.Parser(prog="specjax", description="Speculative decoding in JAX.")
+    parser.add_argument("--version", action="version", version=__version__)
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    generate = choices.add_parser("generate", help="stream the answer to one prompt")
+    generate.add_argument("text", nargs="?", metavar="PROMPT", help="default: standard input")
+    generate.add_argument("--prompt", help="the same as PROMPT")
+    generate.add_argument("--token-ids", type=int, nargs="+", help="a prompt of token ids")
+    generate.add_argument("--raw", action="store_true", help="don't apply the chat template")
+    generate.add_argument("--json", action="store_true", help="print the whole result as JSON")
+    commands.add_sampling_flags(generate, max_new_tokens=512)
+    commands.add_engine_flags(generate)
+    generate.set_defaults(run=_generate)
+
+    add_eval_commands(choices.add_parser("eval", help="check and measure"))
+    return commands.run(parser, argv)

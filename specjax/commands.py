@@ -1,0 +1,112 @@
+"""What all commands share: their flags, and how they report a bad one."""
+
+import argparse
+import dataclasses
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from specjax.engine.engine import Engine
+from specjax.engine.prompts import Prompt
+from specjax.errors import EngineError, InputError
+from specjax.loading.options import EngineOptions
+from specjax.loading.source import parse_object
+from specjax.sampling.params import SamplingParams
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_ALIASES = {"model_path": ["--model"]}
+_SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
+    "max_new_tokens": {"type": int},
+    "min_new_tokens": {"type": int},
+    "temperature": {"type": float, "help": "0 is greedy"},
+    "top_k": {"type": int},
+    "top_p": {"type": float},
+    "min_p": {"type": float},
+    "repetition_penalty": {"type": float},
+    "frequency_penalty": {"type": float},
+    "presence_penalty": {"type": float},
+    "logit_bias": {"help": "a JSON object from token ids to numbers"},
+    "stop": {"action": "append", "help": "a stop string; may be repeated"},
+    "stop_token_ids": {"type": int, "nargs": "+"},
+    "ignore_eos": {"action": "store_true"},
+    "seed": {"type": int},
+    "logprobs": {"action": "store_true"},
+    "top_logprobs": {"type": int},
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, model: str | None = DEFAULT_MODEL) -> None:
+    group = parser.add_argument_group("engine")
+    for field in dataclasses.fields(EngineOptions):
+        kind = field.metadata["type"]
+        how: dict[str, Any] = (
+            {"action": "store_true"}
+            if kind is bool
+            else {"type": kind, "metavar": kind.__name__.upper()}
+        )
+        if field.name == "model_path":
+            how |= {"default": model, "required": model is None}
+        names = _flag(field.name), *_ALIASES.get(field.name, ())
+        group.add_argument(*names, help=field.metadata["help"], **how)
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+    group = parser.add_argument_group("sampling")
+    for name, how in _SAMPLING_FLAGS.items():
+        group.add_argument(_flag(name), default=defaults.get(name), **how)
+
+
+def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
+    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(kind)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def engine_options(args: argparse.Namespace, **defaults: Any) -> dict[str, Any]:
+    """The keyword arguments of `Engine` that the command line gives, over `defaults`."""
+    return defaults | _given(args, EngineOptions)
+
+
+def sampling_params(args: argparse.Namespace) -> SamplingParams:
+    given = _given(args, SamplingParams)
+    if "logit_bias" in given:
+        given["logit_bias"] = parse_object("logit_bias", given["logit_bias"])
+    return SamplingParams(**given)
+
+
+def as_prompt(engine: Engine, text: str) -> Prompt:
+    """A user's message if the model has a chat template, and otherwise the plain text."""
+    if text and engine.tokenizer and engine.tokenizer.chat_template:
+        return [{"role": "user", "content": text}]
+    return text
+
+
+def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    """Calls the chosen command's `run(args)`, and returns the exit status."""
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("specjax").setLevel(logging.INFO)
+    try:
+        return args.run(args) or 0
+    except (InputError, EngineError) as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `specjax generate | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

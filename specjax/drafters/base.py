@@ -1,0 +1,95 @@
+"""The interface between the engine and a drafter."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from specjax.drafters.tree import Tree
+from specjax.sampling import choose
+from specjax.sampling.state import Sampling
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheLayout:
+    """The sizes that a drafter's state can follow."""
+
+    slots: int  # Each running request has one.
+    context_length: int
+    pages: int
+    page_size: int
+
+    @property
+    def pages_a_request(self) -> int:
+        return -(-self.context_length // self.page_size)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """The requests in a batch. A padding row's slot is out of range: writes to it are dropped."""
+
+    slots: jax.Array  # int32 [batch]
+    page_table: jax.Array  # int32 [batch, pages a request]
+    tokens: jax.Array  # int32 [batch, context_length]: prompt and output, up to the newest token
+    positions: jax.Array  # int32 [batch]: where the newest token stands
+    sampling: Sampling
+
+    def tokens_at(self, positions: jax.Array) -> jax.Array:
+        """[batch, n] -> [batch, n]"""
+        return jnp.take_along_axis(self.tokens, positions, axis=1, mode="clip")
+
+    def perturb(self, logits: jax.Array, depth: int | jax.Array) -> jax.Array:
+        """Gives logits [batch, nodes, vocab] for tokens at `depth` the target's own noise.
+
+        The root's children have depth 1. Ranking by the result guesses a sampled token as well as
+        a greedy one.
+        """
+        index = (self.positions - self.sampling.prompt_length)[:, None] + depth
+
+        def noisy(logits: jax.Array) -> jax.Array:
+            scores = choose.scale(logits, self.sampling.temperature)
+            return choose.add_noise(scores, self.sampling, jnp.asarray(index))
+
+        return jax.lax.cond((self.sampling.temperature > 0).any(), noisy, lambda x: x, logits)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Observed:
+    """Tokens that the target has just committed: a prefill chunk or an accepted path."""
+
+    start: jax.Array  # int32 [batch]: the position of the first
+    count: jax.Array  # int32 [batch]; 0 for a row that must change nothing
+    tokens: jax.Array  # int32 [batch, width + 1]: `count` tokens, then the one that follows them
+    features: tuple[jax.Array, ...]  # for each of `feature_layers`, [batch, width, model width]
+
+
+class Drafter(nnx.Module):
+    """Subclass this and write `propose`. As it stands it drafts nothing: plain decoding.
+
+    The methods run inside the jitted round, so they must be pure. Array attributes are passed in
+    as arguments, like a model's weights.
+    """
+
+    num_nodes: int = 1  # The size of every proposed tree, with its root.
+    max_depth: int | None = None  # The root has depth 0. None allows a chain of all the nodes.
+    feature_layers: tuple[int, ...] = ()  # As in `Decoder.forward`.
+
+    def init_state(self, layout: CacheLayout) -> Any:
+        """Any pytree of arrays, indexed by slot or by page."""
+        return None
+
+    def observe(self, state: Any, context: Context, observed: Observed) -> Any:
+        """Returns the new state. `context` already includes the observed tokens."""
+        return state
+
+    def propose(self, state: Any, context: Context) -> Tree:
+        return Tree.chain(jnp.zeros((len(context.slots), 0), jnp.int32))
+
+
+def depth_limit(drafter: Drafter) -> int:
+    chain = drafter.num_nodes - 1
+    return chain if drafter.max_depth is None else min(drafter.max_depth, chain)

@@ -1,0 +1,63 @@
+"""Trees of draft tokens."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+MAX_NODES = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """Every field is [batch, nodes].
+
+    Node 0 is the root: the newest token of the sequence, whatever `tokens` says. A parent comes
+    before its children. A node that breaks these rules, or isn't valid, is ignored together with
+    its descendants.
+    """
+
+    tokens: jax.Array  # int32
+    parents: jax.Array  # int32
+    valid: jax.Array  # bool
+    scores: jax.Array  # float32: the log of the drafter's belief that the node is accepted
+
+    @staticmethod
+    def chain(drafts: jax.Array) -> "Tree":
+        """The root followed by drafts [batch, nodes - 1], one after another."""
+        tokens = jnp.pad(drafts.astype(jnp.int32), ((0, 0), (1, 0)))
+        parents = jnp.indices(tokens.shape)[1] - 1
+        return Tree(tokens, parents, jnp.ones(tokens.shape, bool), jnp.zeros(tokens.shape))
+
+    @staticmethod
+    def best_of(tokens: jax.Array, parents: jax.Array, scores: jax.Array, nodes: int) -> "Tree":
+        """The root and the `nodes - 1` best of some candidates, each argument [batch, candidates].
+
+        A parent is an earlier candidate, or -1 for the root, and scores no less than its
+        children. A score of -inf marks a candidate that doesn't exist.
+        """
+        index = jnp.arange(scores.shape[1])
+        mine, other = scores[:, :, None], scores[:, None, :]
+        place = 1 + jnp.sum((other > mine) | ((other == mine) & (index < index[:, None])), axis=-1)
+        parents = jnp.where(parents < 0, 0, jnp.take_along_axis(place, parents, axis=1))
+        placed = place[:, None, :] == jnp.arange(nodes)[:, None]
+
+        def gather(x: jax.Array) -> jax.Array:
+            return jnp.where(placed, x[:, None, :], 0).sum(axis=-1)
+
+        valid = (gather(scores > -jnp.inf) > 0) | (jnp.arange(nodes) == 0)
+        return Tree(gather(tokens), gather(parents), valid, gather(scores))
+
+
+def ancestry(parents: jax.Array, max_depth: int) -> jax.Array:
+    """bool [batch, nodes, nodes]: whether node j is node i or one of its ancestors.
+
+    Exact for nodes up to `max_depth` deep. A deeper node gets more than `max_depth` + 1 marks, or
+    none for the root.
+    """
+    nodes = jnp.arange(parents.shape[1])
+    reach = (nodes == parents[..., None]) | (nodes == nodes[:, None])
+    for _ in range(max(max_depth - 1, 0).bit_length()):  # Each pass doubles the distance.
+        reach = (reach[:, :, :, None] & reach[:, None, :, :]).any(axis=2)
+    return reach

@@ -1,0 +1,42 @@
+"""Compiles ahead of time, in parallel, through JAX's persistent cache."""
+
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from specjax.progress import track
+
+
+def use_persistent_cache() -> None:
+    """Keeps executables in the user's cache folder, unless JAX has been given another."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        compilation_cache.set_cache_dir(str(home / "specjax" / "xla"))
+        compilation_cache.reset_cache()
+
+
+def compiler_options(platform: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    if platform == "gpu":
+        # Outside a CUDA graph, a branch or a loop makes the host wait for its condition.
+        commands = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,CONDITIONAL,WHILE"
+        options["xla_gpu_enable_command_buffer"] = commands
+    return options
+
+
+def compile_all[K](
+    jobs: Mapping[K, Callable[[], jax.stages.Lowered]], platform: str
+) -> dict[K, jax.stages.Compiled]:
+    """Lowers here, since that holds Python's lock, and compiles on other threads meanwhile."""
+    options = compiler_options(platform)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        futures = {
+            key: threads.submit(lower().compile, options)
+            for key, lower in track(jobs.items(), len(jobs), "Tracing")
+        }
+        return {key: job.result() for key, job in track(futures.items(), len(jobs), "Compiling")}

@@ -1,0 +1,205 @@
+"""The public face of the engine."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from specjax.drafters import Drafter
+from specjax.drafters.base import depth_limit
+from specjax.engine.compiling import use_persistent_cache
+from specjax.engine.core import Core
+from specjax.engine.loop import Loop
+from specjax.engine.memory import plan_memory
+from specjax.engine.output import Delta, Output, Result
+from specjax.engine.prompts import Prompt, each_prompt, token_ids
+from specjax.engine.runner import Runner
+from specjax.engine.streams import AsyncStream, Prepared, Stream
+from specjax.errors import InputError
+from specjax.loading.drafter import build_drafter
+from specjax.loading.model import build_model
+from specjax.loading.options import EngineOptions
+from specjax.loading.source import locate
+from specjax.loading.tokenizer import Tokenizer, read_tokenizer
+from specjax.models.decoder import Decoder
+from specjax.sampling.params import SamplingParams
+from specjax.scheduler.scheduler import Capacity, Request, Scheduler
+from specjax.step.cache import check_drafter
+from specjax.step.request import checked_prompt, length_limit, params_for_each
+
+logger = logging.getLogger(__name__)
+
+type Prompts = Sequence[Prompt] | Prompt
+type Params = SamplingParams | Sequence[SamplingParams] | None
+
+_BAKED_INTO_THE_MODEL = (
+    "model_path",
+    "dtype",
+    "load_format",
+    "json_model_override_args",
+    "kernels",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stats:
+    waiting: int
+    running: int
+    pages: int
+    free_pages: int
+    cached_pages: int
+    preemptions: int
+    compile_seconds: float
+
+
+class Engine:
+    """Generates text from one model, for any number of callers on any threads.
+
+    The keyword options are the fields of `EngineOptions`. `drafter` takes the place of
+    `speculative_algorithm`.
+    """
+
+    def __init__(
+        self, model_path: str | os.PathLike[str], *, drafter: Drafter | None = None, **options: Any
+    ) -> None:
+        settings = EngineOptions.from_keywords(model_path=model_path, **options)
+        use_persistent_cache()
+        folder = locate(settings.model_path, weights=settings.load_format != "dummy")
+        tokenizer = read_tokenizer(folder)
+        model = build_model(
+            folder,
+            tokenizer,
+            dtype=settings.dtype,
+            load_format=settings.load_format,
+            kernels=settings.kernels,
+            overrides=settings.json_model_override_args,
+            page_size=settings.page_size,
+        )
+        self._start(settings, model, tokenizer, drafter)
+
+    def sibling(self, *, drafter: Drafter | None = None, **changes: Any) -> "Engine":
+        """Another engine on the same weights, with a cache of its own and some options changed."""
+        for name in changes.keys() & _BAKED_INTO_THE_MODEL:
+            raise InputError(name, "can't differ between engines that share weights")
+        other = Engine.__new__(Engine)
+        settings = EngineOptions.from_keywords(**vars(self.options) | changes)
+        other._start(settings, self.model, self.tokenizer, drafter)
+        return other
+
+    def _start(
+        self,
+        options: EngineOptions,
+        model: Decoder,
+        tokenizer: Tokenizer | None,
+        drafter: Drafter | None,
+    ) -> None:
+        if drafter is None:
+            drafter = build_drafter(options, model, tokenizer)
+        elif options.speculative_algorithm != "AUTO" or options.speculative_draft_model_path:
+            raise InputError("drafter", "replaces the speculative options; pass one or the other")
+        check_drafter(drafter, model.config)
+        budget = plan_memory(options, model, drafter)
+        layout, forced = budget.layout, options.force_single_token_verify
+        self.options, self.model, self.tokenizer, self.drafter = options, model, tokenizer, drafter
+        self.context_length, self.pool_tokens = (
+            layout.context_length,
+            layout.pages * layout.page_size,
+        )
+        logger.info(
+            "The KV cache holds %d tokens, for up to %d requests.", self.pool_tokens, layout.slots
+        )
+
+        capacity = Capacity(
+            slots=layout.slots,
+            pages=layout.pages,
+            page_size=layout.page_size,
+            chunk=budget.chunk,
+            tokens_a_round=1 if forced else depth_limit(drafter) + 1,
+            prefix_cache=not options.disable_radix_cache,
+        )
+        runner = Runner(model, drafter, layout, forced)
+        overlap = not options.disable_overlap_schedule
+        self._loop = Loop(Core(runner, Scheduler(capacity), model.config, overlap))
+        self._close = weakref.finalize(self, self._loop.close)
+
+    def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
+        """One result for each prompt, in order."""
+        with self.stream(prompts, params) as stream:
+            return _results(stream)
+
+    def stream(self, prompts: Prompts, params: Params = None) -> Stream:
+        """Starts the requests at once, and yields their deltas as they come."""
+        return Stream(self, self._loop, self._prepare(prompts, params))
+
+    async def generate_async(self, prompts: Prompts, params: Params = None) -> list[Result]:
+        """`generate` for asyncio. Cancelling it aborts its requests."""
+        prepared = await asyncio.to_thread(self._prepare, prompts, params)
+        with AsyncStream(self, self._loop, prepared) as stream:
+            return _results([delta async for delta in stream if delta.result])
+
+    def stream_async(self, prompts: Prompts, params: Params = None) -> AsyncStream:
+        """`stream` for `async for`."""
+        return AsyncStream(self, self._loop, self._prepare(prompts, params))
+
+    def warm_up(self) -> None:
+        """Compiles every step now, so that no request ever waits for the compiler."""
+        self._loop.call(Core.warm_up).result()
+
+    def flush_cache(self) -> None:
+        """Forgets every cached prefix."""
+        self._loop.call(lambda core: core.scheduler.pages.forget()).result()
+
+    def stats(self) -> Stats:
+        return self._loop.call(_stats).result()
+
+    def close(self) -> None:
+        """Aborts what is running and frees the cache. The weights go when the engine does."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prepare(self, prompts: Prompts, params: Params) -> Prepared:
+        """Checks every request before any starts."""
+        config, items, prepared = self.model.config, each_prompt(prompts), []
+        for index, one in enumerate(params_for_each(params, len(items), config)):
+            if one.stop and not self.tokenizer:
+                raise InputError("stop", "this model has no tokenizer.json; use stop_token_ids")
+            ids = checked_prompt(
+                token_ids(items[index], self.tokenizer), config, self.context_length
+            )
+            limit = length_limit(len(ids), one, self.context_length)
+            needed = limit if one.max_new_tokens else len(ids) + 1
+            if needed > self.pool_tokens:
+                problem = (
+                    f"the KV cache holds {self.pool_tokens} tokens, but a request needs {needed}"
+                )
+                raise InputError("max_total_tokens", problem)
+            limit = min(limit, self.pool_tokens)
+            output = Output(index, ids, one, limit, self.tokenizer, config.eos_token_ids)
+            prepared.append((Request(ids, limit), output))
+        return prepared
+
+
+def _results(deltas: Iterable[Delta]) -> list[Result]:
+    ended = {delta.index: delta.result for delta in deltas if delta.result}
+    return [ended[index] for index in range(len(ended))]
+
+
+def _stats(core: Core) -> Stats:
+    scheduler, pages = core.scheduler, core.scheduler.pages
+    return Stats(
+        waiting=len(scheduler.waiting),
+        running=len(scheduler.running),
+        pages=pages.count,
+        free_pages=pages.available - pages.cached,
+        cached_pages=pages.cached,
+        preemptions=scheduler.preemptions,
+        compile_seconds=core.runner.compile_seconds,
+    )

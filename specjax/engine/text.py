@@ -1,0 +1,53 @@
+"""Turns tokens into text as they come, one at a time, so that their grouping can't matter."""
+
+from collections.abc import Sequence
+
+from specjax.loading.tokenizer import Tokenizer
+
+_PARTIAL = "\ufffd"  # What the first bytes of a character decode to.
+_CONTEXT = 4
+
+
+class TextBuilder:
+    """Holds back half a character, and anything that may turn out to begin a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
+        self._tokenizer, self._stop = tokenizer, stop
+        self._longest_stop = max(map(len, stop), default=0)
+        # A token's text can depend on those before it, so a few are decoded again each time.
+        self._settled, self._open = list(prompt[-_CONTEXT:]), list[int]()
+        while tokenizer.decode(self._settled).endswith(_PARTIAL):
+            self._settled.pop()
+        self._held = ""  # Whole characters that `take` hasn't returned.
+        self._partial = ""  # The text of the open tokens.
+
+    def push(self, token: int, may_stop: bool) -> bool:
+        """Adds a token. If that completes a stop string, cuts the text there and returns True."""
+        self._open.append(token)
+        before = self._tokenizer.decode(self._settled)
+        added = self._tokenizer.decode(self._settled + self._open)[len(before) :]
+        known = len(self._held) + len(self._partial.rstrip(_PARTIAL))
+        text = self._held + added.rstrip(_PARTIAL)
+        if added.endswith(_PARTIAL):
+            self._partial = added
+        else:
+            self._settled = self._open if added else self._settled
+            self._held, self._partial, self._open = text, "", []
+
+        # Only a stop string that ends in the new text counts.
+        found = [text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stop]
+        if may_stop and (starts := [start for start in found if start >= 0]):
+            self._held, self._partial = text[: min(starts)], ""
+            return True
+        return False
+
+    def take(self, last: bool) -> str:
+        """The text that has become final since the last call."""
+        held = self._held
+        if last:
+            return held + self._partial
+        places = range(max(0, len(held) - self._longest_stop), len(held))
+        risky = (i for i in places if any(stop.startswith(held[i:]) for stop in self._stop))
+        cut = next(risky, len(held))
+        self._held = held[cut:]
+        return held[:cut]

@@ -1,0 +1,1 @@
+"""Commands that check the promise and measure speed: `python -m specjax.eval`."""

@@ -1,0 +1,3 @@
+from specjax.eval.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,36 @@
+"""The eval commands. Each module has `add_arguments`, and a `measure` that returns a report."""
+
+import argparse
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+
+from specjax import commands
+from specjax.eval import kernels, parity, round_cost, send_one
+from specjax.eval.report import show
+
+_COMMANDS = {"send-one": send_one, "parity": parity, "round-cost": round_cost, "kernels": kernels}
+
+
+def _run(module: ModuleType, args: argparse.Namespace) -> int:
+    report = module.measure(args)
+    show(report, args)
+    return int(report.failed)
+
+
+def add_eval_commands(parser: argparse.ArgumentParser) -> None:
+    choices = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        command = choices.add_parser(name, help=summary, description=module.__doc__)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        module.add_arguments(command)
+        command.set_defaults(run=functools.partial(_run, module))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = commands.Parser(
+        prog="python -m specjax.eval", description="Check and measure specjax."
+    )
+    add_eval_commands(parser)
+    return commands.run(parser, argv)

@@ -1,0 +1,50 @@
+"""The device's limits, measured in the same run as whatever is compared with them."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from specjax.models.decoder import Decoder
+
+
+def seconds_a_call(call: Callable[[], Any], budget: float = 0.1) -> float:
+    """The median of three runs of back-to-back calls, each run about `budget` seconds long."""
+
+    def run(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    run(1)
+    calls = max(1, min(100, int(budget / run(1))))
+    return statistics.median(run(calls) for _ in range(3))
+
+
+def read_rate() -> float:
+    """Bytes a second, for a sum over an array far larger than any cache."""
+    data = jnp.ones((2**14, 2**13 if jax.default_backend() == "cpu" else 2**16), jnp.float32)
+    total = jax.jit(lambda x: x.sum(axis=1))
+    return data.nbytes / seconds_a_call(lambda: total(data))
+
+
+def flop_rate(dtype: DTypeLike) -> float:
+    """Operations a second, for a large product of random matrices through XLA."""
+    size = 1024 if jax.default_backend() == "cpu" else 8192
+    x, product = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(jnp.dot)
+    return 2 * size**3 / seconds_a_call(lambda: product(x, x))
+
+
+def step_bytes(model: Decoder, cached_tokens: int) -> int:
+    """What a plain step must read: the weights in use, and the cache."""
+    config = model.config
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    looked_up = 0 if config.tied_embeddings else model.embedding[...].nbytes
+    token = 2 * config.layers * config.kv_heads * config.head_dim * model.dtype.itemsize
+    return weights - looked_up + cached_tokens * token

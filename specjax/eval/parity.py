@@ -1,0 +1,95 @@
+"""Checks that speculation doesn't change the output.
+
+Compares plain decoding with the chosen drafter, and with one that replays the plain output along
+a tree's later branches, greedy and seeded.
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from specjax import Engine, Result, SamplingParams, commands
+from specjax.errors import check_int
+from specjax.eval import prompts as default_prompts
+from specjax.eval.compare import Difference, first_difference, tolerance
+from specjax.eval.replay import ReplayDrafter
+from specjax.eval.report import Report, engine_facts
+from specjax.sampling.params import MAX_TOP_LOGPROBS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", action="append", help="may be repeated; default: built-in ones")
+    parser.add_argument("--num-prompts", type=int, default=4, help="how many built-in prompts")
+    commands.add_sampling_flags(parser, max_new_tokens=64, temperature=0.8, seed=0)
+    commands.add_engine_flags(parser)
+
+
+def accept_length(results: Sequence[Result]) -> float:
+    rounds = sum(result.rounds for result in results)
+    return sum(r.accept_length * r.rounds for r in results) / rounds if rounds else 1.0
+
+
+def _row(results: Sequence[Result], differences: Sequence[Difference | None]) -> dict[str, Any]:
+    found = [{"prompt": i, **dataclasses.asdict(d)} for i, d in enumerate(differences) if d]
+    return {
+        "tokens": sum(len(result.token_ids) for result in results),
+        "accept_length": accept_length(results),
+        "same": len(results) - len(found),
+        "near_ties": sum(d["near_tie"] for d in found),
+        "different": sum(not d["near_tie"] for d in found),
+        "differences": found,
+    }
+
+
+def _notes(rows: Sequence[dict[str, Any]], allowed: float) -> list[str]:
+    notes = []
+    for kind, near_tie in (("Flip at a near tie", True), ("FIRST DIFFERENCE", False)):
+        found = [(row, d) for row in rows for d in row["differences"] if d["near_tie"] == near_tie]
+        for row, d in found[:1]:
+            where = f"{row['drafter']}, {row['mode']}, prompt {d['prompt']}, token {d['position']}"
+            notes.append(f"{kind}: {where}: {d['description']}.")
+    rounding = f"These kernels are exact up to rounding: logprobs were compared within {allowed}."
+    return [*notes, rounding if allowed else "Tokens and logprobs were compared bit for bit."]
+
+
+def measure(args: argparse.Namespace) -> Report:
+    base = dataclasses.replace(commands.sampling_params(args), top_logprobs=MAX_TOP_LOGPROBS)
+    count = len(args.prompt) if args.prompt else check_int("num_prompts", args.num_prompts, 1)
+    params: list[SamplingParams] = [
+        dataclasses.replace(base, temperature=base.temperature * (i >= count), seed=args.seed + i)
+        for i in range(2 * count)
+    ]
+    with Engine(**commands.engine_options(args)) as engine:
+        given = [commands.as_prompt(engine, text) for text in args.prompt or ()]
+        prompts = 2 * (given or default_prompts.built_in(engine, count))
+        runs = {type(engine.drafter).__name__: engine.generate(prompts, params)}
+    with engine.sibling(speculative_algorithm="NONE") as other:
+        plain = other.generate(prompts, params)
+    replaying = {"speculative_algorithm": "AUTO", "speculative_draft_model_path": None}
+    with engine.sibling(drafter=ReplayDrafter(plain), **replaying) as other:
+        runs["ReplayDrafter"] = other.generate(prompts, params)
+
+    allowed, rows = tolerance(engine.model), []
+    for name, results in runs.items():
+        differences = [
+            first_difference(*x, allowed) for x in zip(plain, results, params, strict=True)
+        ]
+        for mode, part in (("greedy", slice(count)), ("seeded", slice(count, None))):
+            rows.append({"drafter": name, "mode": mode} | _row(results[part], differences[part]))
+    failed = any(row["different"] for row in rows)
+    return Report(
+        headings={
+            "drafter": "Drafter",
+            "mode": "Sampling",
+            "tokens": "Tokens",
+            "accept_length": "Acc Length",
+            "same": "Same",
+            "near_ties": "Near ties",
+            "different": "Different",
+        },
+        rows=rows,
+        notes=_notes(rows, allowed),
+        facts=engine_facts(engine) | {"tolerance": allowed, "passed": not failed},
+        failed=failed,
+    )

@@ -1,0 +1,74 @@
+"""Streams one answer, and compares speculative with plain decoding on it."""
+
+import argparse
+import dataclasses
+import time
+from typing import Any
+
+from specjax import Engine, Result, SamplingParams, commands
+from specjax.engine.prompts import Prompt
+from specjax.eval import prompts
+from specjax.eval.compare import first_difference, tolerance
+from specjax.eval.report import Report, engine_facts
+
+HEADINGS = {
+    "decoding": "Decoding",
+    "latency_s": "Latency (s)",
+    "tokens": "Tokens",
+    "accept_length": "Acc Length",
+    "tokens_per_s": "Speed (token/s)",
+    "compile_s": "Compile (s)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", help="default: a small code-editing task")
+    commands.add_sampling_flags(parser, max_new_tokens=128, temperature=0.0, seed=0)
+    commands.add_engine_flags(parser)
+
+
+def _timed(
+    engine: Engine, prompt: Prompt, params: SamplingParams, echo: bool
+) -> tuple[Result, dict[str, Any]]:
+    # A first, short request compiles, and pays the device's one-time costs.
+    engine.generate([prompt], dataclasses.replace(params, max_new_tokens=2, min_new_tokens=0))
+    engine.flush_cache()
+    start = time.perf_counter()
+    for delta in engine.stream([prompt], params):
+        if echo:
+            print(delta.text, end="\n" if delta.result else "", flush=True)
+    latency, result = time.perf_counter() - start, delta.result
+    assert result is not None
+    return result, {
+        "latency_s": latency,
+        "tokens": len(result.token_ids),
+        "accept_length": result.accept_length,
+        "tokens_per_s": len(result.token_ids) / latency,
+        "compile_s": engine.stats().compile_seconds,
+    }
+
+
+def measure(args: argparse.Namespace) -> Report:
+    params = dataclasses.replace(
+        commands.sampling_params(args), top_logprobs=args.top_logprobs or 2
+    )
+    with Engine(**commands.engine_options(args, max_running_requests=1)) as engine:
+        prompt = prompts.built_in(engine, 1)[0]
+        if args.prompt is not None:
+            prompt = commands.as_prompt(engine, args.prompt)
+        result, speculative_row = _timed(engine, prompt, params, echo=not args.json)
+    with engine.sibling(speculative_algorithm="NONE") as other:
+        plain, plain_row = _timed(other, prompt, params, echo=False)
+
+    difference = first_difference(plain, result, params, tolerance(engine.model))
+    verdict = "yes"
+    if difference:
+        cause = "a near tie that rounding flipped" if difference.near_tie else "a fault"
+        verdict = f"no, {cause}: at token {difference.position}, {difference.description}"
+    return Report(
+        headings=HEADINGS,
+        rows=[{"decoding": "plain"} | plain_row, {"decoding": "speculative"} | speculative_row],
+        notes=[f"Outputs identical: {verdict}."],
+        facts=engine_facts(engine) | {"text": result.text, "identical": difference is None},
+        failed=bool(difference and not difference.near_tie),
+    )

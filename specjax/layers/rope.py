@@ -1,0 +1,50 @@
+"""Rotary position embeddings, and the ways that checkpoints stretch them."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+KINDS = ("default", "linear", "llama3", "yarn")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    kind: str = "default"
+    theta: float = 10000.0
+    factor: float = 1.0
+    original_positions: int = 0
+    # A frequency that turns more than `fast` times over the original positions is kept. One that
+    # turns fewer than `slow` times is divided by `factor`. Those between are blended.
+    slow: float = 1.0
+    fast: float = 32.0
+    truncate: bool = True  # YaRN starts and ends its blend on whole dimensions.
+    magnitude: float = 1.0
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        """float32 [head_dim / 2]"""
+        base = self.theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        kept = self._kept_share(base, head_dim)
+        return (base * kept + base / self.factor * (1 - kept)).astype(np.float32)
+
+    def _kept_share(self, base: np.ndarray, head_dim: int) -> np.ndarray:
+        if self.kind == "llama3":
+            turns = self.original_positions * base / (2 * math.pi)
+            return np.clip((turns - self.slow) / (self.fast - self.slow), 0, 1)
+        if self.kind == "yarn":
+            first, last = (
+                head_dim / 2 * math.log(self.original_positions / (2 * math.pi * turns), self.theta)
+                for turns in (self.fast, self.slow)
+            )
+            if self.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, head_dim - 1)
+            return 1 - np.clip((np.arange(len(base)) - first) / (last - first or 1e-3), 0, 1)
+        return np.zeros_like(base)
+
+    def cos_sin(self, positions: jax.Array, head_dim: int) -> tuple[jax.Array, jax.Array]:
+        """positions [...] -> two float32 [..., head_dim / 2]"""
+        angles = positions[..., None].astype(jnp.float32) * self.frequencies(head_dim)
+        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude

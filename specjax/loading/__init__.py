@@ -1,0 +1,1 @@
+"""From files to models, tokenizers and drafters."""

@@ -1,0 +1,126 @@
+"""Reads a Hugging Face config, in its older and newer spellings."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from specjax.errors import InputError, check_bool, check_choice, check_int, check_number
+from specjax.layers import rope
+from specjax.loading.source import read_json
+from specjax.models.config import ModelConfig
+
+_FAMILIES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+
+
+def _present(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Configs write null for "not set"."""
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _family(raw: Mapping[str, Any]) -> str:
+    named = raw.get("architectures") or raw.get("model_type")
+    name = named[0] if isinstance(named, list) else named
+    for architecture, family in _FAMILIES.items():
+        if name in (architecture, family):
+            return family
+    raise InputError("architectures", f"{name!r} is not supported; use {', '.join(_FAMILIES)}")
+
+
+def _refuse_unsupported(raw: Mapping[str, Any]) -> None:
+    for key in ("quantization_config", "mlp_bias", "use_sliding_window"):
+        if raw.get(key):
+            raise InputError(key, "this model setting is not supported")
+    check_choice("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
+
+
+def _rope(raw: Mapping[str, Any], max_positions: int) -> rope.Rope:
+    given = _present({"rope_theta": raw.get("rope_theta")})
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(section := raw.get(key, {}), dict):
+            raise InputError(key, f"must be an object, not {section!r}")
+        given |= {"rope_type" if k == "type" else k: v for k, v in _present(section).items()}
+
+    def number(key: str, default: float | None = None) -> float:
+        return check_number(key, given.get(key, default), 0, 1e12, above=True)
+
+    if given.get("partial_rotary_factor", raw.get("partial_rotary_factor", 1)) != 1:
+        raise InputError("partial_rotary_factor", "this model setting is not supported")
+    kind = check_choice("rope_type", given.get("rope_type", "default"), rope.KINDS)
+    theta = number("rope_theta", 10000.0)
+    if kind == "default":
+        return rope.Rope(kind, theta)
+    factor, original = (
+        number("factor"),
+        int(number("original_max_position_embeddings", max_positions)),
+    )
+    if kind == "linear":
+        return rope.Rope(kind, theta, factor)
+    if kind == "llama3":
+        slow, fast = number("low_freq_factor"), number("high_freq_factor")
+        return rope.Rope(kind, theta, factor, original, slow, fast)
+
+    def growth(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    magnitude = growth(1)
+    if given.get("mscale") and given.get("mscale_all_dim"):
+        magnitude = growth(number("mscale")) / growth(number("mscale_all_dim"))
+    return rope.Rope(
+        kind,
+        theta,
+        factor,
+        original,
+        slow=number("beta_slow", 1),
+        fast=number("beta_fast", 32),
+        truncate=check_bool("truncate", given.get("truncate", True)),
+        magnitude=number("attention_factor", magnitude),
+    )
+
+
+def _eos_ids(*configs: Mapping[str, Any]) -> tuple[int, ...]:
+    values = [c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None]
+    ids = [i for value in values for i in (value if isinstance(value, list) else [value])]
+    return tuple(sorted({check_int("eos_token_id", i) for i in ids}))
+
+
+def read_config(
+    folder: Path, overrides: Mapping[str, Any], tokenizer_size: int | None
+) -> ModelConfig:
+    raw = _present(read_json(folder / "config.json") | dict(overrides))
+    family = _family(raw)
+    _refuse_unsupported(raw)
+
+    def size(key: str, default: int | None = None) -> int:
+        if key not in raw and default is None:
+            raise InputError(key, f"is missing from {folder / 'config.json'}")
+        return check_int(key, raw.get(key, default), 1)
+
+    width, heads, vocab = size("hidden_size"), size("num_attention_heads"), size("vocab_size")
+    kv_heads = size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise InputError("num_key_value_heads", f"{kv_heads} doesn't divide {heads} heads")
+    positions = size("max_position_embeddings", 2048 if family == "llama" else 32768)
+    rotary = _rope(raw, positions)
+    if rotary.kind == "yarn":  # YaRN is switched on without touching max_position_embeddings.
+        positions = max(positions, int(rotary.original_positions * rotary.factor))
+    bias = check_bool("attention_bias", raw.get("attention_bias", False))
+    eos = _eos_ids(raw, read_json(folder / "generation_config.json"))
+    return ModelConfig(
+        layers=size("num_hidden_layers"),
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=size("head_dim", 128 if family == "qwen3" else width // heads),
+        mlp_width=size("intermediate_size"),
+        vocab_size=vocab,
+        token_count=min(vocab, tokenizer_size or vocab),
+        max_positions=positions,
+        norm_eps=check_number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1),
+        rope=rotary,
+        tied_embeddings=check_bool("tie_word_embeddings", raw.get("tie_word_embeddings", False)),
+        qkv_bias=bias or family == "qwen2",
+        out_bias=bias and family != "qwen2",
+        head_norm=family == "qwen3",
+        eos_token_ids=tuple(i for i in eos if 0 <= i < vocab),
+    )

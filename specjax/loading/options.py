@@ -1,0 +1,110 @@
+"""The engine's options. They are defined here once, and are also the flags of every command."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pallas_kernels
+from specjax.drafters import MAX_NODES
+from specjax.errors import InputError, check_bool, check_choice, check_int, check_number
+from specjax.loading.model import DEFAULT_PAGE_SIZE, DTYPES, LOAD_FORMATS
+
+ALGORITHMS = ("AUTO", "NONE", "NGRAM", "STANDALONE")
+FORCE_SINGLE_TOKEN_VARIABLE = "TOKENSPEED_FORCE_SINGLE_TOKEN_VERIFY"
+
+
+def _option(default: Any, kind: type, check: Callable[[str, Any], Any], text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"type": kind, "check": check, "help": text})
+
+
+def _choice(choices: tuple[str, ...], text: str) -> Any:
+    text = f"{text}: {', '.join(choices)}"
+    return _option(choices[0], str, lambda field, x: check_choice(field, x, choices), text)
+
+
+def _count(default: int | None, text: str, low: int = 1, high: int = 2**31 - 1) -> Any:
+    return _option(default, int, lambda field, x: check_int(field, x, low, high), text)
+
+
+def _switch(text: str) -> Any:
+    return _option(False, bool, check_bool, text)
+
+
+def _check_path(field: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(field, f"must be a folder or a Hugging Face id, not {value!r}")
+    return os.fspath(value)
+
+
+def _check_overrides(field: str, value: object) -> object:
+    if not isinstance(value, str | Mapping):
+        raise InputError(field, f"must be a JSON object, not {value!r}")
+    return value
+
+
+def _not_built(default: object, kind: type) -> Any:
+    def check(field: str, value: object) -> object:
+        if value != default:
+            raise InputError(field, f"{value!r} is not supported yet")
+        return value
+
+    return _option(default, kind, check, "not supported yet beyond its default")
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineOptions:
+    """An option left as None follows the model and the device. docs/api.md gives the defaults."""
+
+    model_path: str = _option(
+        dataclasses.MISSING, str, _check_path, "a folder or a Hugging Face id"
+    )
+    dtype: str = _choice(DTYPES, "the type of weights and activations")
+    load_format: str = _choice(LOAD_FORMATS, "where weights come from (dummy is random)")
+    json_model_override_args: str | Mapping[str, Any] | None = _option(
+        None, str, _check_overrides, "a JSON object that overrides entries of config.json"
+    )
+    kernels: str = _choice(pallas_kernels.BACKENDS, "the kernels to use")
+    context_length: int | None = _count(None, "the most tokens in a prompt and its output", 2)
+    page_size: int = _count(DEFAULT_PAGE_SIZE, "tokens in a page of the KV cache")
+    max_running_requests: int | None = _count(None, "the largest batch")
+    max_total_tokens: int | None = _count(None, "the most tokens in the KV cache")
+    mem_fraction_static: float | None = _option(
+        None,
+        float,
+        lambda field, x: check_number(field, x, 0, 1, above=True),
+        "the share of memory that the engine may fill",
+    )
+    chunked_prefill_size: int | None = _count(None, "the most prompt tokens in one step")
+    disable_radix_cache: bool = _switch("don't reuse the pages of earlier prompts")
+    disable_overlap_schedule: bool = _switch("read each round before launching the next")
+    speculative_algorithm: str = _choice(ALGORITHMS, "the drafter")
+    speculative_draft_model_path: str | None = _option(None, str, _check_path, "the draft model")
+    speculative_num_steps: int | None = _count(None, "the draft tree's depth", 1, MAX_NODES - 1)
+    speculative_eagle_topk: int | None = _count(
+        None, "its branching; 1 is a chain", 1, MAX_NODES - 1
+    )
+    speculative_num_draft_tokens: int | None = _count(
+        None, "its nodes, with the root", 2, MAX_NODES
+    )
+    force_single_token_verify: bool = _switch("do a whole round's work, but commit one token")
+    quantization: str | None = _not_built(None, str)
+    kv_cache_dtype: str = _not_built("auto", str)
+    tp_size: int = _not_built(1, int)
+    ep_size: int = _not_built(1, int)
+    dp_size: int = _not_built(1, int)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, field.metadata["check"](field.name, value))
+        if os.environ.get(FORCE_SINGLE_TOKEN_VARIABLE, "").lower() in ("1", "true", "yes", "on"):
+            object.__setattr__(self, "force_single_token_verify", True)
+
+    @staticmethod
+    def from_keywords(**options: Any) -> "EngineOptions":
+        known = {field.name for field in dataclasses.fields(EngineOptions)}
+        for name in options.keys() - known:
+            raise InputError(name, "is not an engine option")
+        return EngineOptions(**options)

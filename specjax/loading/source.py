@@ -1,0 +1,80 @@
+"""Finds a model's files: in a folder, among the built-in shapes, or on the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from specjax.errors import InputError
+
+INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*"]
+_SMALL_FILES += ["special_tokens_map.json", INDEX]
+
+
+def _built_in_shapes() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # The wheel carries the folder inside the package; a checkout has it beside the package.
+    data = next(p for p in (package / "checkpoints", package.parent / "checkpoints") if p.is_dir())
+    return {folder.name: folder for folder in (data / "shapes").iterdir()}
+
+
+def _download(field: str, repo: str, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns))
+    except hub_errors.HFValidationError:
+        raise InputError(field, f"there is no folder {repo!r}") from None
+    except Exception as error:  # The Hub client lets its HTTP library's errors through.
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        problem = f"{repo!r} is not a folder, and downloading it failed: {reason}"
+        raise InputError(field, problem) from error
+
+
+def locate(path: str | os.PathLike[str], *, weights: bool, field: str = "model_path") -> Path:
+    """The folder that holds the model. Weights are downloaded only if `weights` is set."""
+    name = os.fspath(path)
+    if name and (folder := Path(name).expanduser()).exists():
+        if not (folder / "config.json").is_file():
+            raise InputError(field, f"{name!r} is not a folder with a config.json")
+        return folder
+    if shape := _built_in_shapes().get(name.lower()):
+        if weights:
+            raise InputError(field, f"{name} is a shape without weights; set load_format to dummy")
+        return shape
+    folder = _download(field, name, _SMALL_FILES + ["model*.safetensors"] * weights)
+    if not (folder / "config.json").is_file():
+        raise InputError(field, f"{name!r} has no config.json")
+    return folder
+
+
+def decode_text(field: str, data: bytes) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(field, f"is not Unicode text: {error}") from error
+
+
+def read_text(file: Path) -> str:
+    try:
+        return decode_text(str(file), file.read_bytes())
+    except OSError as error:
+        raise InputError(str(file), f"can't be read: {error.strerror}") from error
+
+
+def parse_object(field: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(field, f"is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise InputError(field, "must hold a JSON object")
+    return value
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """An absent file reads as an empty object."""
+    return parse_object(str(file), read_text(file)) if file.exists() else {}

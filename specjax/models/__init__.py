@@ -1,0 +1,1 @@
+"""Pure Flax models: weights only, with the cache passed in."""

@@ -1,0 +1,25 @@
+"""A model's architecture. Where it runs, and with which kernels, is said elsewhere."""
+
+import dataclasses
+
+from specjax.layers.rope import Rope
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    vocab_size: int
+    token_count: int  # Ids from here up are padding in the embedding, and are never sampled.
+    max_positions: int
+    norm_eps: float
+    rope: Rope
+    tied_embeddings: bool
+    qkv_bias: bool
+    out_bias: bool
+    head_norm: bool
+    eos_token_ids: tuple[int, ...]

@@ -1,0 +1,58 @@
+"""Log-probabilities whose bits don't depend on the batch."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from specjax.sampling.params import MAX_TOP_LOGPROBS
+
+_LIMB = 2.0**12  # Leaves an int32 room to add up half a million tokens.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Logprobs:
+    chosen: jax.Array  # float32 [...]
+    top_ids: jax.Array  # int32 [..., MAX_TOP_LOGPROBS]
+    top: jax.Array  # float32 [..., MAX_TOP_LOGPROBS]
+
+    @staticmethod
+    def zeros(shape: tuple[int, ...]) -> "Logprobs":
+        top = jnp.zeros((*shape, MAX_TOP_LOGPROBS), jnp.float32)
+        return Logprobs(jnp.zeros(shape, jnp.float32), top.astype(jnp.int32), top)
+
+
+def log_normalizer(logits: jax.Array) -> jax.Array:
+    """logsumexp over the last axis.
+
+    XLA orders a float sum by the array's shape. This one is in 36-bit fixed point, where the order
+    doesn't matter.
+    """
+    top = logits.max(axis=-1)
+    rest, total = jnp.exp(logits - top[..., None]), jnp.zeros_like(top)
+    for place in (1, 2, 3):
+        limb = jnp.floor(rest * _LIMB)
+        rest = rest * _LIMB - limb
+        total += limb.astype(jnp.int32).sum(axis=-1).astype(jnp.float32) * _LIMB**-place
+    return top + jnp.log(total)
+
+
+def compute_logprobs(
+    logits: jax.Array, tokens: jax.Array, top_count: jax.Array, token_count: int
+) -> Logprobs:
+    """For logits [..., vocab]: the logprobs of tokens [...], and of the `top_count` likeliest."""
+    normalizer = jax.lax.optimization_barrier(log_normalizer(logits))
+
+    def logprob_of(ids: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(logits, ids, axis=-1, mode="clip") - normalizer[..., None]
+
+    def take_next(i: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rest, ids = found
+        best = rest.argmax(axis=-1).astype(jnp.int32)
+        rest = jnp.where(jnp.arange(token_count) == best[..., None], -jnp.inf, rest)
+        return rest, ids.at[..., i].set(best)
+
+    start = logits[..., :token_count], Logprobs.zeros(tokens.shape).top_ids
+    _, top_ids = jax.lax.fori_loop(0, top_count, take_next, start)
+    return Logprobs(logprob_of(tokens[..., None])[..., 0], top_ids, logprob_of(top_ids))

@@ -1,0 +1,1 @@
+"""Which requests run next, and on which pages. Plain Python: it needs no device."""

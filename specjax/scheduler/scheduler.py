@@ -1,0 +1,207 @@
+"""Continuous batching, planned without waiting for the device.
+
+The next step is planned while the last one's result is unread, so a request's length is known only
+within a range. Pages are reserved for the top of that range.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+
+from specjax.scheduler.pages import Pages, page_key
+from specjax.scheduler.shapes import Shape, prefill_shapes, round_shapes
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    tokens: list[int]  # The prompt, then the output read so far.
+    limit: int  # The most tokens that the sequence may reach.
+    cached_tokens: int | None = None  # Set when it first runs.
+    keys: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
+
+
+@dataclasses.dataclass(eq=False)
+class Stay:
+    """A request's time in a slot. A result that arrives after the stay has ended is dropped."""
+
+    request: Request
+    slot: int
+    pages: list[int]
+    given: int  # The tokens that it came with.
+    shared: int  # Of those, the ones found in the prefix cache.
+    prefilled: int  # Of those, the ones found or launched.
+    published: int = 0  # Pages offered to the prefix cache.
+    unread: int = 0  # Launched steps that will each bring at least one token.
+
+    @property
+    def decoding(self) -> bool:
+        """Whether a further round could still produce a token."""
+        return (
+            self.prefilled == self.given
+            and len(self.request.tokens) + self.unread < self.request.limit
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    shape: Shape
+    stays: list[Stay]
+    admitted: list[Stay]  # These need their slots filled first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    slots: int
+    pages: int
+    page_size: int
+    chunk: int
+    tokens_a_round: int  # The most that one request can gain in a round.
+    prefix_cache: bool
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.pages = Pages(capacity.pages)
+        self.waiting: collections.OrderedDict[Request, None] = collections.OrderedDict()
+        self.running: dict[Request, Stay] = {}  # Oldest first.
+        self.preemptions = 0
+        self.round_shapes = round_shapes(capacity.slots)
+        self.prefill_shapes = prefill_shapes(capacity.slots, capacity.chunk)
+        self._free_slots = list(reversed(range(capacity.slots)))
+        self._just_prefilled = False
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def remove(self, request: Request) -> None:
+        """The one way in which a slot and its pages come back."""
+        self.waiting.pop(request, None)
+        if stay := self.running.pop(request, None):
+            self.pages.release(stay.pages)
+            self._free_slots.append(stay.slot)
+
+    def is_current(self, stay: Stay) -> bool:
+        return self.running.get(stay.request) is stay
+
+    def record(self, stay: Stay, tokens: Iterable[int]) -> None:
+        """Takes the tokens that one step brought."""
+        stay.unread -= 1
+        stay.request.tokens.extend(tokens)
+        self._publish(stay, len(stay.request.tokens) - 1)  # The newest token isn't in the pool.
+
+    def next_step(self) -> Step | None:
+        """Chunks and rounds take turns, so a long prompt holds streams up for one chunk at most."""
+        plans = [self._plan_prefill, self._plan_round]
+        for plan in reversed(plans) if self._just_prefilled else plans:
+            if step := plan():
+                self._just_prefilled = step.shape.prefill_width is not None
+                return step
+        return None
+
+    def _plan_round(self) -> Step | None:
+        for stay in list(self.running.values()):
+            if stay.decoding:
+                self._reserve(stay)
+        stays = [stay for stay in self.running.values() if stay.decoding]
+        if not stays:
+            return None
+        for stay in stays:
+            stay.unread += 1
+        return Step(next(s for s in self.round_shapes if s.rows >= len(stays)), stays, [])
+
+    def _reserve(self, stay: Stay) -> None:
+        """Finds pages for all that unread rounds and the next may bring, preempting if need be."""
+        request = stay.request
+        most = len(request.tokens) + (stay.unread + 1) * self.capacity.tokens_a_round
+        missing = self._pages_for(min(most, request.limit)) - len(stay.pages)
+        while missing > self.pages.available and self.is_current(stay):
+            youngest = next(reversed(self.running))
+            self.remove(youngest)
+            self.waiting[youngest] = None
+            self.waiting.move_to_end(youngest, last=False)
+            self.preemptions += 1
+        if self.is_current(stay):
+            stay.pages += self.pages.take(missing)
+
+    def _plan_prefill(self) -> Step | None:
+        started = (stay for stay in list(self.running.values()) if stay.prefilled < stay.given)
+        admitted: list[Stay] = []
+
+        def another() -> Stay | None:
+            if stay := next(started, None):
+                return stay
+            if stay := self._admit():
+                admitted.append(stay)
+            return stay
+
+        if (first := another()) is None:
+            return None
+        widths = (shape.prefill_width or 0 for shape in self.prefill_shapes)
+        width = next((w for w in widths if w >= first.given - first.prefilled), self.capacity.chunk)
+        shapes = [shape for shape in self.prefill_shapes if shape.prefill_width == width]
+        stays = [first]
+        self._advance(first, width)
+        while len(stays) < shapes[-1].rows and (stay := another()):
+            stays.append(stay)
+            self._advance(stay, width)
+        for stay in stays:  # Only now: within one step, no row sees another's keys.
+            self._publish(stay, stay.prefilled)
+        return Step(next(shape for shape in shapes if shape.rows >= len(stays)), stays, admitted)
+
+    @staticmethod
+    def _advance(stay: Stay, width: int) -> None:
+        stay.prefilled = min(stay.prefilled + width, stay.given)
+        stay.unread += stay.prefilled == stay.given
+
+    def _admit(self) -> Stay | None:
+        """Gives the longest-waiting request a slot, and pages for all the tokens that it has."""
+        if not self.waiting or not self._free_slots:
+            return None
+        request = next(iter(self.waiting))
+        given = len(request.tokens)
+        keys = self._keys(request, given - 1)  # The last token must run, to give logits.
+        shared = self.pages.find(keys)
+        if len(shared) < len(keys) and self._on_its_way(keys[len(shared)], len(shared)):
+            return None
+        missing = self._pages_for(given + 1) - len(shared)
+        # Leave each running request a page to grow into, or the newcomer is soon preempted.
+        if missing + self.pages.idle_among(shared) + len(self.running) > self.pages.available:
+            return None
+        del self.waiting[request]
+        self.pages.share(shared)
+        pages, found = shared + self.pages.take(missing), len(shared) * self.capacity.page_size
+        if request.cached_tokens is None:
+            request.cached_tokens = found
+        stay = self.running[request] = Stay(
+            request, self._free_slots.pop(), pages, given, found, found
+        )
+        return stay
+
+    def _on_its_way(self, key: bytes, index: int) -> bool:
+        """Whether a running prefill is about to publish this page."""
+        return any(
+            stay.published <= index and stay.request.keys[index : index + 1] == [key]
+            for stay in self.running.values()
+        )
+
+    def _keys(self, request: Request, length: int) -> list[bytes]:
+        """The keys of the full pages among a request's first `length` tokens."""
+        size, keys = self.capacity.page_size, request.keys
+        count = length // size if self.capacity.prefix_cache else 0
+        for i in range(len(keys), count):
+            keys.append(
+                page_key(keys[-1] if keys else b"", request.tokens[i * size : (i + 1) * size])
+            )
+        return keys[:count]
+
+    def _publish(self, stay: Stay, length: int) -> None:
+        """Steps run in order, so a page can be offered as soon as its last write is launched."""
+        if length // self.capacity.page_size > stay.published:
+            keys = self._keys(stay.request, length)
+            for i in range(stay.published, len(keys)):
+                self.pages.publish(keys[i], stay.pages[i])
+            stay.published = length // self.capacity.page_size
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.capacity.page_size)

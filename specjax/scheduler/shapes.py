@@ -1,0 +1,26 @@
+"""The few shapes of step that are compiled. Every batch is padded to one of them."""
+
+import dataclasses
+
+_NARROWEST_CHUNK = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    rows: int
+    prefill_width: int | None = None  # None for a round of decoding.
+
+
+def round_shapes(slots: int) -> list[Shape]:
+    sizes = {1 << i for i in range(slots.bit_length())} | {slots}
+    return [Shape(size) for size in sorted(sizes)]
+
+
+def prefill_shapes(slots: int, chunk: int) -> list[Shape]:
+    """A few widths, each for one request and for as many as fit in a chunk. Narrowest first."""
+    widths = {chunk} | {w for w in (chunk // 4, chunk // 16) if w >= _NARROWEST_CHUNK}
+    return [
+        Shape(rows, width)
+        for width in sorted(widths)
+        for rows in sorted({1, min(slots, chunk // width)})
+    ]

@@ -1,0 +1,97 @@
+"""The end of every step: what was accepted goes to the pool, the slots and the drafter."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from specjax.drafters import Drafter, Observed
+from specjax.layers.paged import PagedKV
+from specjax.models.decoder import Activations
+from specjax.sampling.logprobs import Logprobs, compute_logprobs
+from specjax.sampling.state import Sampling
+from specjax.step.cache import Batch, Cache, Slots, context_of
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Accepted:
+    """The new tokens of each request in a step."""
+
+    tokens: jax.Array  # int32 [batch, most]; the first `count` are real
+    count: jax.Array  # int32 [batch]
+    done: jax.Array  # bool [batch]
+    failed: jax.Array  # bool [batch]: the logits after these tokens were not finite
+    logprobs: Logprobs  # [batch, most], for the requests that asked
+
+
+def is_stop(sampling: Sampling, tokens: jax.Array) -> jax.Array:
+    """[batch, n] -> bool [batch, n]"""
+    return jnp.take_along_axis(sampling.stops, tokens, axis=1, mode="clip")
+
+
+def conclude(
+    rows: Slots,
+    logits: jax.Array,
+    chosen: jax.Array,
+    path: jax.Array,
+    count: jax.Array,
+    first_position: jax.Array,
+    token_count: int,
+) -> Accepted:
+    """Emits the tokens chosen [batch, nodes] at the first `count` nodes of path [batch, most]."""
+    request, step = jnp.indices(path.shape, sparse=True)
+    tokens = chosen[request, path]
+    finite = (logits < jnp.inf).all(axis=-1)[request, path]  # NaN fails the comparison too.
+    sound = jnp.where(finite, path.shape[1], step).min(axis=1)
+    failed, count = sound < count, jnp.minimum(count, sound)
+    stopped = (is_stop(rows.sampling, tokens) & (step < count[:, None])).any(axis=1)
+    full = (count > 0) & (first_position + count >= rows.limit)
+
+    wanted = rows.sampling.logprobs & (count > 0)
+    top_count = jnp.where(wanted, rows.sampling.top_logprobs, 0).max()
+    logprobs = jax.lax.cond(
+        wanted.any(),
+        lambda: compute_logprobs(logits[request, path], tokens, top_count, token_count),
+        lambda: Logprobs.zeros(path.shape),
+    )
+    return Accepted(tokens, count, rows.done | stopped | full | failed, failed, logprobs)
+
+
+def commit(
+    drafter: Drafter,
+    cache: Cache,
+    batch: Batch,
+    rows: Slots,
+    ran: Activations,
+    count: jax.Array,
+    accepted: Accepted,
+) -> Cache:
+    """Keeps the first `count` tokens that `ran`, and appends the accepted ones to the sequence."""
+    request, step = jnp.indices(accepted.tokens.shape, sparse=True)
+    length, emitted = rows.length + count, step < accepted.count[:, None]
+    nowhere = cache.layout.slots
+    slots, writers = (
+        jnp.where(rows.done, nowhere, batch.slots),
+        jnp.where(emitted, batch.slots[request], nowhere),
+    )
+    positions = (length + 1 - accepted.count)[:, None] + step
+
+    old = cache.slots
+    counts = old.sampling.counts.at[writers, accepted.tokens].add(1, mode="drop")
+    new = dataclasses.replace(
+        old,
+        tokens=old.tokens.at[writers, positions].set(accepted.tokens, mode="drop"),
+        length=old.length.at[slots].set(length, mode="drop"),
+        done=old.done.at[slots].set(accepted.done, mode="drop"),
+        sampling=dataclasses.replace(old.sampling, counts=counts),
+    )
+
+    tokens = jnp.take(new.tokens, batch.slots, axis=0, mode="clip")
+    context = context_of(dataclasses.replace(rows, tokens=tokens, length=length), batch)
+    seen = context.tokens_at(rows.length[:, None] + jnp.arange(ran.kv.shape[4] + 1))
+    state = drafter.observe(
+        cache.drafter, context, Observed(rows.length, count, seen, ran.features)
+    )
+    pool = PagedKV(cache.pool, batch.page_table, rows.length).write(ran.kv, count, ran.hidden)
+    return Cache(pool, new, state, cache.layout)

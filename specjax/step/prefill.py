@@ -1,0 +1,32 @@
+"""Runs a chunk of each prompt, and samples the first token of those that end in it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from specjax.drafters import Drafter
+from specjax.layers.paged import PagedKV
+from specjax.models.decoder import Decoder
+from specjax.sampling.choose import choose
+from specjax.step.cache import Batch, Cache, context_of, gather
+from specjax.step.commit import Accepted, commit, conclude
+
+
+@functools.partial(jax.jit, static_argnames="width", donate_argnames="cache")
+def prefill_chunk(
+    model: Decoder, drafter: Drafter, cache: Cache, batch: Batch, *, width: int
+) -> tuple[Cache, Accepted]:
+    """Advances every request in the batch by up to `width` tokens."""
+    rows, token_count = gather(cache, batch), model.config.token_count
+    count = jnp.where(rows.done, 0, jnp.clip(rows.given - rows.length, 0, width))
+    tokens = context_of(rows, batch).tokens_at(rows.length[:, None] + jnp.arange(width))
+    cached = PagedKV(cache.pool, batch.page_table, rows.length)
+    ran = model.forward(tokens, cached, feature_layers=drafter.feature_layers)
+
+    end, root = rows.length + count, jnp.zeros((len(count), 1), jnp.int32)
+    logits = model.logits(ran.hidden[jnp.arange(len(count)), jnp.maximum(count - 1, 0)][:, None])
+    chosen = choose(logits, rows.sampling, end[:, None], root[..., None][..., :0], token_count)
+    samples = ((count > 0) & (end == rows.given)).astype(jnp.int32)
+    accepted = conclude(rows, logits, chosen, root, samples, end, token_count)
+    return commit(drafter, cache, batch, rows, ran, count, accepted), accepted

@@ -1,0 +1,47 @@
+"""The checks that a request passes before it takes a slot."""
+
+import dataclasses
+import numbers
+import secrets
+from collections.abc import Sequence
+
+from specjax.errors import InputError
+from specjax.models.config import ModelConfig
+from specjax.sampling.params import SamplingParams
+
+
+def checked_prompt(ids: Sequence[object], config: ModelConfig, context_length: int) -> list[int]:
+    if len(ids) == 0:
+        raise InputError("prompt", "is empty")
+    if len(ids) >= context_length:
+        room = f"the context of {context_length} leaves room for {context_length - 1}"
+        raise InputError("prompt", f"has {len(ids)} tokens, but {room}")
+    prompt = []
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, int | numbers.Integral):
+            raise InputError("prompt", f"token ids must be integers, not {token!r}")
+        if not 0 <= int(token) < config.vocab_size:
+            raise InputError("prompt", f"token id {token} is outside 0 to {config.vocab_size - 1}")
+        prompt.append(int(token))
+    return prompt
+
+
+def params_for_each(params: object, count: int, config: ModelConfig) -> list[SamplingParams]:
+    """One checked `SamplingParams` a prompt, each with a seed."""
+    params = SamplingParams() if params is None else params
+    each = [params] * count if isinstance(params, SamplingParams) else params
+    if not isinstance(each, list | tuple) or not all(isinstance(p, SamplingParams) for p in each):
+        raise InputError("params", "must be a SamplingParams, or a list with one for each prompt")
+    if len(each) != count:
+        raise InputError("params", f"has {len(each)} entries for {count} prompts")
+    for one in each:
+        one.check_vocabulary(config.vocab_size)
+    # 53 bits survive a trip through JSON.
+    return [
+        dataclasses.replace(p, seed=secrets.randbits(53)) if p.seed is None else p for p in each
+    ]
+
+
+def length_limit(prompt_length: int, params: SamplingParams, context_length: int) -> int:
+    """The most tokens that the sequence may reach."""
+    return min(prompt_length + (params.max_new_tokens or context_length), context_length)

@@ -1,0 +1,103 @@
+"""A round of decoding: propose a tree, then verify it. Plain decoding is a tree of one node."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from specjax.drafters import Drafter, Tree
+from specjax.drafters.base import depth_limit
+from specjax.drafters.tree import ancestry
+from specjax.errors import InputError
+from specjax.layers.paged import PagedKV
+from specjax.models.decoder import Activations, Decoder
+from specjax.sampling.choose import choose
+from specjax.step.cache import Batch, Cache, Slots, context_of, gather
+from specjax.step.commit import Accepted, commit, conclude, is_stop
+
+
+@jax.jit
+def propose(drafter: Drafter, cache: Cache, batch: Batch | None = None) -> Tree:
+    """Asks the drafter for a tree after each sequence. `batch` defaults to every slot."""
+    batch = batch or Batch.whole(cache.layout)
+    with jax.named_scope("propose"):
+        return drafter.propose(cache.drafter, context_of(gather(cache, batch), batch))
+
+
+def _checked(tree: Tree, rows: Slots, drafter: Drafter, token_count: int) -> tuple[Tree, jax.Array]:
+    """The tree under its true root, and its ancestry. Nodes that can't count hang off the root."""
+    expected = len(rows.length), drafter.num_nodes
+    if not isinstance(tree, Tree) or any(x.shape != expected for x in jax.tree.leaves(tree)):
+        got = jax.tree.map(jnp.shape, tree)
+        raise InputError("drafter", f"must propose a Tree of {expected} arrays, not {got}")
+    node, max_depth = jnp.arange(drafter.num_nodes), depth_limit(drafter)
+    sound = tree.valid.astype(bool) & (tree.parents >= 0) & (tree.parents < node)
+    sound &= (tree.tokens >= 0) & (tree.tokens < token_count)
+    parents = jnp.where(sound, tree.parents, 0)
+    visible = ancestry(parents, max_depth)
+    depth = visible.sum(axis=-1) - 1
+    valid = ~(visible & ~sound[:, None] & (node > 0)).any(axis=-1) & visible[..., 0]
+    # The last token that the limit allows is chosen, but never run.
+    valid &= (depth <= max_depth) & (rows.length[:, None] + depth + 1 < rows.limit[:, None])
+    valid |= node == 0
+
+    root = jnp.take_along_axis(rows.tokens, rows.length[:, None], axis=1)
+    tokens = jnp.where(valid & (node > 0), tree.tokens.astype(jnp.int32), root)
+    visible = jnp.where(valid[..., None], visible, (node == 0) | (node == node[:, None]))
+    return dataclasses.replace(tree, tokens=tokens, parents=parents, valid=valid), visible
+
+
+def _accepted_path(
+    tree: Tree, visible: jax.Array, chosen: jax.Array, rows: Slots, most: int
+) -> tuple[jax.Array, jax.Array]:
+    """The nodes [batch, most] on the longest path that the model agrees with, and how many."""
+    node, depth = jnp.arange(tree.tokens.shape[1]), visible.sum(axis=-1) - 1
+    agreed = tree.tokens == jnp.take_along_axis(chosen, tree.parents, axis=1)
+    agreed = (node == 0) | (agreed & tree.valid & ~is_stop(rows.sampling, tree.tokens))
+    reached = ~(visible & ~agreed[:, None]).any(axis=-1) & (depth < most)
+    last = jnp.where(reached, depth, -1).argmax(axis=1)
+    on_path = visible[jnp.arange(len(last)), last]
+    path = (on_path[:, None] & (depth[:, None] == jnp.arange(most)[:, None])).argmax(axis=-1)
+    return path, jnp.where(rows.done, 0, on_path.sum(axis=-1))
+
+
+@functools.partial(jax.jit, static_argnames="force_single_token", donate_argnames="cache")
+def verify(
+    model: Decoder,
+    drafter: Drafter,
+    cache: Cache,
+    tree: Tree,
+    batch: Batch | None = None,
+    *,
+    force_single_token: bool = False,
+) -> tuple[Cache, Accepted]:
+    """Runs the tree through the model, and commits what plain decoding would have produced.
+
+    The old `cache` is donated. With `force_single_token` all the work is done, but only the token
+    after the root is accepted.
+    """
+    batch, token_count = batch or Batch.whole(cache.layout), model.config.token_count
+    with jax.named_scope("verify"):
+        rows = gather(cache, batch)
+        tree, visible = _checked(tree, rows, drafter, token_count)
+        cached = PagedKV(cache.pool, batch.page_table, rows.length)
+        ran = model.forward(tree.tokens, cached, visible, feature_layers=drafter.feature_layers)
+        logits = model.logits(ran.hidden)
+
+        positions = rows.length[:, None] + visible.sum(axis=-1)
+        drafted = jnp.where(visible, tree.tokens[:, None], -1)[..., 1:]
+        chosen = choose(logits, rows.sampling, positions, drafted, token_count)
+        path, count = _accepted_path(tree, visible, chosen, rows, depth_limit(drafter) + 1)
+        if force_single_token:
+            count = jnp.minimum(count, 1)
+        accepted = conclude(rows, logits, chosen, path, count, rows.length + 1, token_count)
+
+    with jax.named_scope("commit"):
+        request = jnp.arange(len(path))[:, None]
+        kept = Activations(
+            hidden=ran.hidden[request, path],
+            kv=jnp.take_along_axis(ran.kv, path[None, :, None, None, :, None], axis=4, mode="clip"),
+            features=tuple(feature[request, path] for feature in ran.features),
+        )
+        return commit(drafter, cache, batch, rows, kept, accepted.count, accepted), accepted

@@ -1,0 +1,65 @@
+"""Tiny engines, and ways to drive them turn by turn."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import Engine
+from specjax.engine.core import Job
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TINY = FIXTURES / "qwen3"
+VOCAB, EOS = 300, 1
+SMALL = {
+    "dtype": "float32",
+    "context_length": 128,
+    "page_size": 16,
+    "max_running_requests": 2,
+    "chunked_prefill_size": 32,
+}
+
+
+def tiny_engine(path=TINY, **options):
+    return Engine(path, **SMALL | options)
+
+
+def copy_of(name, tmp_path, **config):
+    folder = Path(shutil.copytree(FIXTURES / name, tmp_path / name))
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    return folder
+
+
+def random_prompt(seed, length):
+    return np.random.default_rng(seed).integers(3, VOCAB, length).tolist()
+
+
+def on_core(engine, function):
+    """Calls function(core) on the engine's thread, which turns only when the function says so."""
+    return engine._loop.call(function).result()
+
+
+def jobs_for(engine, prompts, params):
+    """Jobs to add to a core by hand, and the list that each sends its deltas to."""
+    prepared = engine._prepare(prompts, params)
+    deltas = [[] for _ in prepared]
+    return [Job(*pair, sink.append) for pair, sink in zip(prepared, deltas, strict=True)], deltas
+
+
+def fill_pools_with_nan(engine):
+    def fill(core):
+        core.scheduler.pages.forget()
+        poison = lambda x: jnp.full_like(x, jnp.nan) if x.ndim == 6 else x  # noqa: E731
+        core.runner.cache = jax.tree.map(poison, core.runner.cache)
+
+    on_core(engine, fill)
+
+
+def assert_idle(engine):
+    stats = engine.stats()
+    assert (stats.waiting, stats.running) == (0, 0)
+    assert stats.free_pages + stats.cached_pages == stats.pages

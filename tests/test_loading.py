@@ -1,0 +1,121 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from specjax import InputError, load_model, load_tokenizer
+from specjax.loading.config import read_config
+from specjax.loading.source import locate
+from tests.support import FIXTURES, TINY, copy_of
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            "^architectures: 'GPT2LMHeadModel' is not supported",
+        ),
+        ({"hidden_size": None}, "^hidden_size: is missing"),
+        ({"hidden_size": "64"}, "^hidden_size: must be an integer"),
+        ({"num_key_value_heads": 3}, "^num_key_value_heads: "),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "^rope_type: "),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "^factor: "),
+        ({"use_sliding_window": True}, "^use_sliding_window: "),
+        ({"quantization_config": {"quant_method": "awq"}}, "^quantization_config: "),
+        ({"intermediate_size": 32}, r"has shape \(64, 64\), but the config needs"),
+        ({"num_hidden_layers": 1}, "unused tensors: model.layers.1.input_layernorm.weight, "),
+    ],
+)
+def test_a_config_that_cannot_work_is_named(tmp_path, config, message):
+    with pytest.raises(InputError, match=message):
+        load_model(copy_of("qwen3", tmp_path, **config))
+
+
+def test_a_misnamed_tensor_is_listed_as_missing_and_as_unused(tmp_path):
+    file = copy_of("qwen3", tmp_path) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.nrom.weight"] = tensors.pop("model.norm.weight")
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(4)
+    save_file(tensors, file)
+    with pytest.raises(
+        InputError, match=r"missing tensors: model.norm.weight; unused tensors: model.nrom.weight$"
+    ):
+        load_model(file.parent)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
+)
+@pytest.mark.parametrize("share", [0, 0.5, 0.98])
+def test_a_truncated_file_is_named(tmp_path, name, share):
+    file = copy_of("qwen3", tmp_path) / name
+    file.write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
+    with pytest.raises(InputError, match=f"/{name}: ") as caught:
+        load_model(file.parent)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(copy_of("llama3", tmp_path).glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(InputError, match=f"{shard.name}: is missing"):
+        load_model(shard.parent)
+
+
+def test_pickled_weights_are_not_read(tmp_path):
+    folder = copy_of("qwen3", tmp_path)
+    shutil.move(folder / "model.safetensors", folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match=r"no \.safetensors files"):
+        load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("/no/such/folder", "there is no folder"),
+        (FIXTURES, "config.json"),
+        ("qwen3-8b", "set load_format to dummy"),
+    ],
+)
+def test_a_path_without_a_model_is_explained(path, message):
+    with pytest.raises(InputError, match=f"^model_path: .*{message}"):
+        load_model(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_by_a_windows_editor_read_the_same(tmp_path, encoding):
+    folder, chat = copy_of("qwen3", tmp_path), [{"role": "user", "content": "é"}]
+    for file in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
+    assert load_model(folder).config == load_model(TINY).config
+    assert load_tokenizer(folder).encode_chat(chat) == load_tokenizer(TINY).encode_chat(chat)
+
+
+def test_eos_ids_come_from_both_configs(tmp_path):
+    folder = copy_of("llama3", tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 9}))
+    assert read_config(folder, {}, None).eos_token_ids == (1, 2, 9)
+
+
+def test_yarn_from_an_override_extends_the_context():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    config = read_config(locate("qwen3-8b", weights=False), {"rope_scaling": yarn}, None)
+    assert (config.max_positions, config.rope.theta) == (131072, 1e6)
+
+
+def test_the_built_in_shape_is_the_published_one():
+    published = FIXTURES.parents[2] / "shared/data/configs/Qwen--Qwen3-8B"
+    if not published.exists():
+        pytest.skip("the published config is not beside this checkout")
+    ours = read_config(locate("qwen3-8b", weights=False), {"eos_token_id": 151645}, None)
+    assert ours == read_config(published, {}, None)
+
+
+def test_dummy_weights_are_random_and_repeatable():
+    first, second = (load_model(TINY, load_format="dummy") for _ in range(2))
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+    assert not np.array_equal(first.layers[0].mlp.up[...], first.layers[1].mlp.up[...])

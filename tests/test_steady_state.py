@@ -1,0 +1,112 @@
+"""Steady decoding compiles nothing and never waits on the round that it has just launched.
+
+Every model and drafter has a line in `SETUPS`.
+"""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from specjax import SamplingParams
+from tests.support import FIXTURES, TINY, VOCAB, on_core, random_prompt, tiny_engine
+
+SETUPS = {
+    "llama, plain": {"path": FIXTURES / "llama3", "speculative_algorithm": "NONE"},
+    "qwen2, n-gram": {"path": FIXTURES / "qwen2", "dtype": "bfloat16"},
+    "qwen3, standalone tree": {"speculative_draft_model_path": TINY, "speculative_eagle_topk": 2},
+}
+EVERY_OPTION = SamplingParams(
+    max_new_tokens=20,
+    min_new_tokens=2,
+    top_k=9,
+    top_p=0.9,
+    min_p=0.01,
+    repetition_penalty=1.2,
+    frequency_penalty=0.2,
+    presence_penalty=0.2,
+    logit_bias={4: 1},
+    stop="never said",
+    top_logprobs=5,
+    ignore_eos=True,
+)
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def warm_engine(request):
+    with tiny_engine(max_total_tokens=2**16, **SETUPS[request.param]) as engine:
+        engine.warm_up()
+        yield engine
+
+
+def test_nothing_compiles_after_warm_up(warm_engine):
+    events = []
+
+    def listen(event, seconds, **_):
+        if "/compile/" in event:
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        warm_engine.generate([[5]], SamplingParams(max_new_tokens=3, temperature=0))
+        warm_engine.generate([random_prompt(n, n) for n in (1, 70, 33, 9, 2)], EVERY_OPTION)
+        assert events == []
+        jax.jit(lambda x: x + 1)(1)
+        assert events, "the listener must be able to hear a compilation"
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_no_step_copies_the_pool_sorts_the_vocabulary_or_calls_the_host(warm_engine):
+    assert_lean(on_core(warm_engine, lambda core: core.runner), VOCAB)
+
+
+def assert_lean(runner, vocab_size):
+    for executable in runner.executables.values():
+        assert executable.memory_analysis().temp_size_in_bytes < runner.cache.pool.nbytes / 2
+        text = executable.as_text()
+        assert not re.search(r'custom_call_target="[^"]*callback', text)
+        assert not re.search(rf"\b{vocab_size}\].* sort\(", text)
+
+
+class Sealed:
+    """A device value that only executables can open, and that notes when the host waits for it."""
+
+    def __init__(self, value, step, waits):
+        self.value, self._step, self._waits = value, step, waits
+
+    def copy_to_host_async(self):
+        self.value.copy_to_host_async()
+
+    def __array__(self, *_, **__):
+        self._waits(self._step)
+        return np.asarray(self.value)
+
+
+def unseal(tree):
+    return jax.tree.map(lambda x: x.value if isinstance(x, Sealed) else x, tree)
+
+
+def test_the_next_step_is_launched_before_the_last_is_read(warm_engine, monkeypatch):
+    launches, waits = [], []
+
+    def sealing(executable):
+        def launch(*args):
+            launches.append(executable)
+            note = lambda step: waits.append((step, len(launches)))  # noqa: E731
+            return jax.tree.map(lambda x: Sealed(x, len(launches), note), executable(*unseal(args)))
+
+        return launch
+
+    runner = on_core(warm_engine, lambda core: core.runner)
+    admit = runner._admit
+    monkeypatch.setattr(runner, "_admit", lambda *args: admit(*unseal(args)))
+    monkeypatch.setattr(
+        runner, "executables", {k: sealing(e) for k, e in runner.executables.items()}
+    )
+    warm_engine.generate([random_prompt(0, 40), [7]], EVERY_OPTION)
+    on_core(warm_engine, lambda core: setattr(runner, "cache", unseal(runner.cache)))
+    assert len(launches) > 6
+    assert all(step < launched for step, launched in waits if step < len(launches))
+    assert {step for step, _ in waits} >= set(range(1, len(launches)))
