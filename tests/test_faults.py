@@ -107,7 +107,7 @@ def test_a_stop_token_cuts_its_run(runs_of_four, most, reason, count):
 
 def test_a_stop_string_cuts_its_run(runs_of_four):
     tokenizer = runs_of_four.tokenizer
-    words = {t: 50 for t in range(270, 300)}
+    words = dict.fromkeys(range(270, 300), 50)
     params = dataclasses.replace(GREEDY, logit_bias=words, presence_penalty=2, frequency_penalty=2)
     whole = oracle.decode(PROMPT, params).token_ids
     before, text = tokenizer.decode(whole[:5]), tokenizer.decode(whole)

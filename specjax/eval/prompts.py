@@ -6,7 +6,7 @@ import numpy as np
 
 from specjax import Engine
 from specjax.commands import as_prompt
-from specjax.engine.prompts import Prompt
+from specjax.engine.prompts import Prompt, token_ids
 
 EDITING = '''Rename the variable `xs` to `values` in this code, and show the whole result.
 
@@ -37,8 +37,10 @@ def random_prompts(engine: Engine, lengths: Sequence[int]) -> list[Prompt]:
 
 
 def built_in(engine: Engine, count: int) -> list[Prompt]:
-    """`VARIED`, over and over; for a model without a tokenizer, random ids of varied lengths."""
+    """Those of `VARIED` that fit, over and over. Failing that, random ids of varied lengths."""
     if engine.tokenizer:
-        return [as_prompt(engine, VARIED[i % len(VARIED)]) for i in range(count)]
+        encoded = [token_ids(as_prompt(engine, text), engine.tokenizer) for text in VARIED]
+        if fitting := [ids for ids in encoded if len(ids) <= engine.context_length // 2]:
+            return [fitting[i % len(fitting)] for i in range(count)]
     longest = min(300, engine.context_length // 2)
     return random_prompts(engine, [1 + (50 + 37 * i) % longest for i in range(count)])

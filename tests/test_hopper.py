@@ -1,0 +1,176 @@
+"""Whole steps on the Hopper kernels: lowered anywhere, and run for the promise on a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels
+from specjax import (
+    CacheLayout,
+    Engine,
+    NgramDrafter,
+    SamplingParams,
+    StandaloneDrafter,
+    load_model,
+    propose,
+    verify,
+)
+from specjax.eval import prompts as default_prompts
+from specjax.eval.compare import first_difference
+from specjax.eval.parity import accept_length
+from specjax.eval.replay import ReplayDrafter
+from specjax.loading.model import empty_model
+from specjax.loading.source import locate
+from specjax.step.cache import Batch, new_cache
+from specjax.step.prefill import prefill_chunk
+from tests.kernels.numbers import error
+from tests.support import FIXTURES, TINY, fill_pools_with_nan, on_core, random_prompt
+from tests.test_steady_state import assert_lean
+
+SMOLLM2_SHAPE = {
+    "model_type": "llama",
+    "hidden_size": 960,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "head_dim": 64,
+    "intermediate_size": 2560,
+    "vocab_size": 49152,
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "page_size", "drafting"),
+    [
+        ({}, 64, lambda _: NgramDrafter(64)),
+        (SMOLLM2_SHAPE, 16, lambda model: StandaloneDrafter(model, 2, 3)),
+    ],
+    ids=["qwen3-8b", "smollm2"],
+)
+def test_steps_lower_for_cuda(shape, page_size, drafting):
+    folder, overrides = locate("qwen3-8b", weights=False), shape | {"num_hidden_layers": 2}
+    model = empty_model(
+        folder, None, dtype="bfloat16", kernels=pallas_kernels.hopper(), overrides=overrides
+    )
+    drafter, layout = drafting(model), CacheLayout(3, 131072, 4096, page_size)
+    cache = jax.eval_shape(lambda: new_cache(model, drafter, layout))
+    batch = Batch(jnp.arange(3), jnp.zeros((3, layout.pages_a_request), jnp.int32))
+
+    def steps(model, drafter, cache):
+        cache, _ = prefill_chunk(model, drafter, cache, batch, width=100)
+        return verify(model, drafter, cache, propose(drafter, cache, batch), batch)
+
+    text = jax.jit(steps).trace(model, drafter, cache).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert "dot_general" not in text  # No product is left to XLA, whose sums follow the shape.
+
+
+def mixed_params(count, tokens):
+    kinds = [
+        {"temperature": 0},
+        {"temperature": 0.8},
+        {"temperature": 0, "repetition_penalty": 1.1, "frequency_penalty": 0.3},
+        {"temperature": 1.1, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "presence_penalty": 0.5},
+    ]
+    shared = {"max_new_tokens": tokens, "ignore_eos": True, "top_logprobs": 3}
+    return [SamplingParams(seed=i, **shared, **kinds[i % len(kinds)]) for i in range(count)]
+
+
+def assert_same_bits(name, plain, results, params):
+    for expected, result, one in zip(plain, results, params, strict=True):
+        assert first_difference(expected, result, one, 0.0) is None, name
+        assert result.top_logprobs == expected.top_logprobs, name
+    tokens = sum(len(result.token_ids) for result in results)
+    print(f"{name}: {tokens} tokens the same, accept length {accept_length(results):.2f}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("path", "options", "draft"),
+    [
+        ("qwen3-8b", {"load_format": "dummy"}, None),
+        pytest.param(
+            "HuggingFaceTB/SmolLM2-360M-Instruct",
+            {},
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            marks=pytest.mark.hub,
+        ),
+    ],
+    ids=["qwen3-8b", "smollm2"],
+)
+def test_the_promise(path, options, draft):
+    sizes = {"max_running_requests": 32, "max_total_tokens": 24576, "chunked_prefill_size": 1024}
+    with Engine(path, kernels="hopper", speculative_algorithm="NONE", **sizes, **options) as engine:
+        prompts, params = default_prompts.built_in(engine, 32), mixed_params(32, 320)
+        prompts[0] = default_prompts.random_prompts(engine, [2100])[0]
+        plain = engine.generate(prompts, params)
+    assert sum(len(result.token_ids) for result in plain) >= 10_000
+
+    alone = {"max_running_requests": 1, "max_total_tokens": 4096}
+    variants = {
+        "plain, batch 1, chunks of 100": alone
+        | {"speculative_algorithm": "NONE", "chunked_prefill_size": 100},
+        "replayed chain, batch 1": alone | {"drafter": ReplayDrafter(plain, 5, 1), "page_size": 16},
+        "replayed tree of 64, batch 1": alone
+        | {"drafter": ReplayDrafter(plain, 21, 3), "disable_overlap_schedule": True},
+        "replayed tree, batch 32, chunks of 100": {
+            "drafter": ReplayDrafter(plain),
+            "chunked_prefill_size": 100,
+        },
+        "n-gram tree, batch 4, preempted": {
+            "max_running_requests": 4,
+            "max_total_tokens": 2560,
+            "page_size": 128,
+        },
+    }
+    if draft:
+        variants["standalone tree, batch 1"] = alone | {
+            "speculative_draft_model_path": draft,
+            "speculative_eagle_topk": 4,
+        }
+    engines = {
+        name: engine.sibling(**{"speculative_algorithm": "AUTO"} | v)
+        for name, v in variants.items()
+    }
+    for other in engines.values():
+        fill_pools_with_nan(other)
+    streams = {name: other.stream(prompts, params) for name, other in engines.items()}
+    for name, stream in streams.items():
+        ended = {delta.index: delta.result for delta in stream if delta.result}
+        results = [ended[i] for i in range(len(prompts))]
+        assert_same_bits(name, plain, results, params)
+        assert "replayed" not in name or accept_length(results) >= 3
+        assert "preempted" not in name or engines[name].stats().preemptions
+        engines[name].close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_model_drafting_for_itself_is_always_right(dtype):
+    prompts, params = [random_prompt(i, 70) for i in range(2)], mixed_params(2, 101)
+    options = {
+        "kernels": "hopper",
+        "dtype": dtype,
+        "max_running_requests": 2,
+        "max_total_tokens": 2**17,
+    }
+    with Engine(TINY, speculative_draft_model_path=TINY, **options) as engine:
+        results = engine.generate(prompts, params)
+        assert_lean(on_core(engine, lambda core: core.runner), 300)
+    assert_same_bits(
+        "standalone chain",
+        engine.sibling(speculative_algorithm="NONE").generate(prompts, params),
+        results,
+        params,
+    )
+    assert accept_length(results) == 4
+
+
+@pytest.mark.gpu
+def test_bfloat16_logits_are_close_to_transformers():
+    expected = np.load(FIXTURES / "qwen3.npz")
+    model = load_model(TINY, dtype="bfloat16", kernels="hopper")
+    logits = jax.jit(lambda m, x: m(x))(
+        model, np.concatenate([expected["prompt"], expected["greedy"]])[None]
+    )
+    assert error(logits[0][:, expected["columns"]], expected["logits"]) < 0.03
