@@ -9,6 +9,7 @@ from specjax.drafters.base import CacheLayout, Context, Drafter, Observed
 from specjax.drafters.tree import Tree
 from specjax.layers.paged import PagedKV
 from specjax.models.decoder import Decoder
+from specjax.sampling.logprobs import pop_best
 
 
 @jax.tree_util.register_dataclass
@@ -16,6 +17,17 @@ from specjax.models.decoder import Decoder
 class _State:
     pool: jax.Array  # Paged like the target's, and one token ahead of it: it includes the root.
     root_hidden: jax.Array  # [slots, width]
+
+
+def _likeliest(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """The logprobs and ids of the `k` likeliest tokens, each [..., k]."""
+    rest, found = logits, []
+    for _ in range(k):
+        rest, best = pop_best(rest)
+        found.append(best)
+    tokens = jnp.stack(found, axis=-1)
+    normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    return jnp.take_along_axis(logits, tokens, axis=-1) - normalizer, tokens
 
 
 class StandaloneDrafter(Drafter):
@@ -56,7 +68,7 @@ class StandaloneDrafter(Drafter):
 
         for depth in range(1, self.steps + 1):
             logits = self.model.logits(hidden)[..., : self.model.config.token_count]
-            beliefs, tokens = jax.lax.top_k(jax.nn.log_softmax(context.perturb(logits, depth)), k)
+            beliefs, tokens = _likeliest(context.perturb(logits, depth), k)
             trained = (context.positions + depth <= self.model.config.max_positions)[:, None]
             scores = (score[..., None] + beliefs).reshape(batch, -1)
             scores = jnp.where(trained & ~jnp.isnan(scores), scores, -jnp.inf)

@@ -8,16 +8,13 @@ from specjax import Engine
 from specjax.commands import as_prompt
 from specjax.engine.prompts import Prompt, token_ids
 
-EDITING = '''Rename the variable `xs` to `values` in this code, and show the whole result.
-
-def summary(xs):
-    """Returns the smallest, the largest and the mean of a list of numbers."""
-    if not xs:
-        raise ValueError("summary needs at least one number")
-    smallest = min(xs)
-    largest = max(xs)
-    mean = sum(xs) / len(xs)
-    return {"smallest": smallest, "largest": largest, "mean": mean}'''
+EDITING = (
+    "Fix the spelling in this text:\n\nThe commitee met on Wendesday to review the budget for the "
+    "new libary. The members agreed that the building should open in the spring, and that the "
+    "reading room should stay open late on weekdays. They also asked the architect for a seperate "
+    "entrance to the childrens section, and promised to publish their report before the end of "
+    "the month."
+)
 
 VARIED = (
     EDITING,
@@ -26,7 +23,7 @@ VARIED = (
     "A crate holds 24 jars. How many jars are in 7 crates, if 5 of them break? Show your steps.",
     "List the days of the week in English, French and Japanese.",
     "Write a Python function that checks whether a word is a palindrome.",
-    "Correct the spelling: The commitee recieved the report on Wendesday and will publish it soon.",
+    "Explain what a hash table is to someone who has never written a program.",
     "Give me three tips for baking bread at home.",
 )
 

@@ -22,7 +22,7 @@ HEADINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", help="default: a small code-editing task")
+    parser.add_argument("--prompt", help="default: a paragraph to correct")
     commands.add_sampling_flags(parser, max_new_tokens=128, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
 

@@ -38,6 +38,12 @@ def log_normalizer(logits: jax.Array) -> jax.Array:
     return top + jnp.log(total)
 
 
+def pop_best(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The scores without their maximum, and its index. A few calls make a top-k with no sort."""
+    best = scores.argmax(axis=-1).astype(jnp.int32)
+    return jnp.where(jnp.arange(scores.shape[-1]) == best[..., None], -jnp.inf, scores), best
+
+
 def compute_logprobs(
     logits: jax.Array, tokens: jax.Array, top_count: jax.Array, token_count: int
 ) -> Logprobs:
@@ -49,8 +55,7 @@ def compute_logprobs(
 
     def take_next(i: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         rest, ids = found
-        best = rest.argmax(axis=-1).astype(jnp.int32)
-        rest = jnp.where(jnp.arange(token_count) == best[..., None], -jnp.inf, rest)
+        rest, best = pop_best(rest)
         return rest, ids.at[..., i].set(best)
 
     start = logits[..., :token_count], Logprobs.zeros(tokens.shape).top_ids

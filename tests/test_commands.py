@@ -1,0 +1,117 @@
+"""The commands and the examples, as people run them."""
+
+import dataclasses
+import io
+import json
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+import specjax.step.round
+from specjax import SamplingParams, load_tokenizer
+from specjax.cli import main
+from specjax.eval.compare import first_difference
+from tests import oracle
+from tests.support import FIXTURES, TINY, copy_of
+
+FLAGS = ["--model-path", str(TINY), "--dtype", "float32", "--max-running-requests", "1"]
+FLAGS += ["--chunked-prefill-size", "32"]
+GREEDY = SamplingParams(max_new_tokens=32, temperature=0)
+
+
+def run_json(capsys, *arguments, status=0):
+    assert main([*arguments, *FLAGS, "--json"]) == status
+    return json.loads(capsys.readouterr().out)
+
+
+def test_generate_reads_standard_input_and_streams(capsys, monkeypatch):
+    tokenizer = load_tokenizer(TINY)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("[b]a\r\nfox".encode("utf-16"))))
+    assert main(["generate", "--temperature", "0", "--max-new-tokens", "32", *FLAGS]) == 0
+    prompt = tokenizer.encode_chat([{"role": "user", "content": "[b]a\nfox"}])
+    assert (
+        capsys.readouterr().out == tokenizer.decode(oracle.decode(prompt, GREEDY).token_ids) + "\n"
+    )
+
+
+def test_send_one_prints_both_speeds_and_the_verdict(capsys):
+    assert main(["eval", "send-one", "--prompt", "fox", "--max-new-tokens", "9", *FLAGS]) == 0
+    out = capsys.readouterr().out
+    for part in (
+        "Latency (s)",
+        "Acc Length",
+        "Speed (token/s)",
+        "Compile (s)",
+        "plain",
+        "identical: yes",
+    ):
+        assert part in out
+
+
+def test_parity_passes_with_long_accepted_paths(capsys):
+    report = run_json(capsys, "eval", "parity", "--num-prompts", "2", "--ignore-eos")
+    assert (report["passed"], report["settings"]["num_prompts"]) == (True, 2)
+    assert "jax" in report["versions"]
+    assert [row["accept_length"] >= 3 for row in report["results"][2:]] == [True, True]
+
+
+def test_parity_catches_a_prefix_short_by_the_draft_count(capsys, monkeypatch):
+    whole = specjax.step.round.PagedKV
+    short = lambda pool, table, lengths: whole(pool, table, (lengths - 3).clip(0))  # noqa: E731
+    real = specjax.step.round.verify.__wrapped__
+
+    def verify(model, drafter, *rest, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(specjax.step.round, "PagedKV", short if drafter.num_nodes > 1 else whole)
+            return real(model, drafter, *rest, **options)
+
+    monkeypatch.setattr("specjax.engine.runner.verify", verify)
+    assert main(["eval", "parity", "--num-prompts", "1", *FLAGS]) == 1
+    assert "FIRST DIFFERENCE: NgramDrafter, greedy, prompt 0, token 1: " in capsys.readouterr().out
+
+
+def test_a_flip_is_a_near_tie_only_within_the_tolerance(engine):
+    params = dataclasses.replace(GREEDY, max_new_tokens=2, top_logprobs=2)
+    (plain,) = engine.generate([[5]], params)
+    (_, best), (runner_up, second) = plain.top_logprobs[1].items()
+    flipped = dataclasses.replace(plain, token_ids=[plain.token_ids[0], runner_up])
+    verdicts = [
+        first_difference(plain, flipped, params, x * (best - second)) for x in (0, 0.9, 1.1)
+    ]
+    assert [(v.position, v.near_tie) for v in verdicts] == [(1, False), (1, False), (1, True)]
+
+
+def test_round_cost_and_kernels_report_against_the_floor(capsys):
+    (row,) = run_json(capsys, "eval", "round-cost", "--context", "40", "--rounds", "4")["results"]
+    assert row["ratio"] == pytest.approx(row["round_ms"] / row["plain_ms"])
+    assert row["share_of_floor"] == pytest.approx(row["floor_ms"] / row["plain_ms"])
+    rows = run_json(capsys, "eval", "kernels", "--prefill-rows", "8", "--context", "64")["results"]
+    assert {row["kernel"].split()[0] for row in rows} == {
+        "product",
+        "gated",
+        "sum",
+        "tree",
+        "prefill",
+    }
+    assert all(min(row["ours_us"], row["xla_us"], row["floor_us"]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize("name", ["decode_with_parts", "custom_drafter"])
+def test_the_examples_decode_as_plain_decoding_does(name, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, str(TINY)])
+    runpy.run_path(str(FIXTURES.parents[1] / f"examples/{name}.py"))
+    prompt = load_tokenizer(TINY).encode("red, green, blue, red, green, blue, red,")
+    assert capsys.readouterr().out.endswith(f": {oracle.decode(prompt, GREEDY).token_ids}\n")
+
+
+def test_bad_input_is_one_line_and_a_failing_status(tmp_path, capsys):
+    folder = copy_of("qwen3", tmp_path, architectures=["Mamba"])
+    command = [sys.executable, "-m", "specjax.eval", "send-one", "--model-path", folder]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=FIXTURES.parents[1])
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.splitlines()[-1].startswith("error: architectures: 'Mamba' is not supported")
+    assert "Traceback" not in done.stderr
+    assert main(["generate", "hi", "--temperature", "nan"]) == 2
+    assert capsys.readouterr().err == "error: temperature: must be from 0 to 1e+06, not nan\n"
