@@ -17,7 +17,12 @@ from specjax.sampling.params import SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_ALIASES = {"model_path": ["--model"]}
+_ALIASES = {
+    "model_path": ["--model"],
+    "tp_size": ["--tp", "--tensor-parallel-size"],
+    "ep_size": ["--ep", "--expert-parallel-size"],
+    "dp_size": ["--dp", "--data-parallel-size"],
+}
 _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "max_new_tokens": {"type": int},
     "min_new_tokens": {"type": int},
@@ -35,6 +40,8 @@ _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "seed": {"type": int},
     "logprobs": {"action": "store_true"},
     "top_logprobs": {"type": int},
+    "json_schema": {"help": "the output follows this schema"},
+    "regex": {"help": "the output matches this expression"},
 }
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 from specjax import Engine
 from specjax.engine.core import Job
@@ -34,6 +36,27 @@ def copy_of(name, tmp_path, **config):
     return folder
 
 
+def grow_vocabulary(folder, rows, scale):
+    """Adds embedding rows that are multiples of the first ones."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weight = tensors[name]
+        tensors[name] = np.concatenate(
+            [weight, (weight[: rows - VOCAB] * scale).astype(weight.dtype)]
+        )
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def thinking_copy(tmp_path):
+    """The tiny Qwen3 with `<think>` and `</think>` as tokens 300 and 301."""
+    folder = grow_vocabulary(copy_of("qwen3", tmp_path, vocab_size=302), 302, -1)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def random_prompt(seed, length):
     return np.random.default_rng(seed).integers(3, VOCAB, length).tolist()
 
@@ -47,7 +70,7 @@ def jobs_for(engine, prompts, params):
     """Jobs to add to a core by hand, and the list that each sends its deltas to."""
     prepared = engine._prepare(prompts, params)
     deltas = [[] for _ in prepared]
-    return [Job(*pair, sink.append) for pair, sink in zip(prepared, deltas, strict=True)], deltas
+    return [Job(*parts, sink.append) for parts, sink in zip(prepared, deltas, strict=True)], deltas
 
 
 def fill_pools_with_nan(engine):

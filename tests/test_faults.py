@@ -20,6 +20,7 @@ from tests.support import (
     assert_idle,
     copy_of,
     fill_pools_with_nan,
+    grow_vocabulary,
     jobs_for,
     on_core,
     random_prompt,
@@ -207,13 +208,7 @@ def test_nan_logits_fail_that_request_alone(tmp_path):
 
 def padded_copy(tmp_path, rows):
     """The tiny model with more embedding rows than tokens, which would win if they were allowed."""
-    folder = copy_of("qwen3", tmp_path / str(rows), vocab_size=rows)
-    tensors = load_file(folder / "model.safetensors")
-    for name in ("model.embed_tokens.weight", "lm_head.weight"):
-        weight = tensors[name]
-        tensors[name] = np.concatenate([weight, (weight[: rows - 300] * 8).astype(weight.dtype)])
-    save_file(tensors, folder / "model.safetensors")
-    return folder
+    return grow_vocabulary(copy_of("qwen3", tmp_path / str(rows), vocab_size=rows), rows, 8)
 
 
 def test_embedding_padding_is_never_sampled_or_drafted(tmp_path):

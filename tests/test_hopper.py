@@ -57,7 +57,7 @@ def test_steps_lower_for_cuda(shape, page_size, drafting):
     batch = Batch(jnp.arange(3), jnp.zeros((3, layout.pages_a_request), jnp.int32))
 
     def steps(model, drafter, cache):
-        cache, _ = prefill_chunk(model, drafter, cache, batch, width=100)
+        cache, *_ = prefill_chunk(model, drafter, cache, batch, width=100)
         return verify(model, drafter, cache, propose(drafter, cache, batch), batch)
 
     text = jax.jit(steps).trace(model, drafter, cache).lower(lowering_platforms=("cuda",)).as_text()

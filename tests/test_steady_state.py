@@ -51,6 +51,7 @@ def test_nothing_compiles_after_warm_up(warm_engine):
     try:
         warm_engine.generate([[5]], SamplingParams(max_new_tokens=3, temperature=0))
         warm_engine.generate([random_prompt(n, n) for n in (1, 70, 33, 9, 2)], EVERY_OPTION)
+        warm_engine.generate(["a", "b"], SamplingParams(regex="a{9}", n=2, prompt_logprobs=True))
         assert events == []
         jax.jit(lambda x: x + 1)(1)
         assert events, "the listener must be able to hear a compilation"

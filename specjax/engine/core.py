@@ -1,23 +1,54 @@
 """One turn of the engine: plan a step, launch it, then read the step before it."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import jax
 
-from specjax.engine.output import Delta, Output
-from specjax.engine.runner import Runner
+from specjax.engine.grammar import Constraint
+from specjax.engine.output import Delta, Output, Scores
+from specjax.engine.runner import Guide, Preview, Program, Runner
 from specjax.models.config import ModelConfig
+from specjax.sampling.logprobs import Logprobs
 from specjax.scheduler.scheduler import Request, Scheduler, Stay, Step
 from specjax.step.cache import new_slot
 from specjax.step.commit import Accepted
+from specjax.step.score import TILE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
     request: Request
     output: Output
+    constraint: Constraint | None
     send: Callable[[Delta | Exception], None]  # Called on the engine's thread; must not block.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scored:
+    """The logprobs of prompt tokens `first` to `last`, exclusive."""
+
+    stay: Stay
+    first: int
+    last: int
+    logprobs: Logprobs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Launched:
+    step: Step
+    accepted: Accepted
+    scored: list[_Scored]
+
+
+def _scores(found: Logprobs, index: Any, top_count: int) -> Scores:
+    top = []
+    if top_count:
+        ids, values = (x[index][:, :top_count].tolist() for x in (found.top_ids, found.top))
+        top = [dict(zip(*pair, strict=True)) for pair in zip(ids, values, strict=True)]
+    return Scores(found.chosen[index].tolist(), top)
 
 
 class Core:
@@ -27,9 +58,10 @@ class Core:
         self, runner: Runner, scheduler: Scheduler, config: ModelConfig, overlap: bool
     ) -> None:
         self.runner, self.scheduler = runner, scheduler
+        self.rounds_by_length: collections.Counter[int] = collections.Counter()
         self._config, self._overlap = config, overlap
         self._jobs: dict[Request, Job] = {}
-        self._unread: tuple[Step, Accepted] | None = None
+        self._unread: _Launched | None = None
 
     @property
     def busy(self) -> bool:
@@ -54,22 +86,21 @@ class Core:
         self._jobs.clear()
 
     def warm_up(self) -> None:
-        self.runner.prepare(self.scheduler.prefill_shapes + self.scheduler.round_shapes)
+        rounds = self.scheduler.round_shapes
+        previews = [Preview(shape.rows) for shape in rounds]
+        self.runner.prepare([*self.scheduler.prefill_shapes, *rounds, *previews, "score"])
 
     def turn(self) -> None:
         step = self.scheduler.next_step()
-        launched = (step, self._launch(step)) if step else None
-        if self._overlap:
-            launched, self._unread = self._unread, launched
-        if launched:
-            self._read(*launched)
+        launched = self._launch(step) if step else None
+        self._read()
+        self._unread = launched
+        if not self._overlap:
+            self._read()
 
-    def _launch(self, step: Step) -> Accepted:
+    def _launch(self, step: Step) -> _Launched:
         if step.admitted or step.shape not in self.runner.executables:
-            # With every round that these requests could need, so that decoding never pauses.
-            rounds = self.scheduler.round_shapes
-            smaller = sum(shape.rows < len(self._jobs) for shape in rounds)
-            self.runner.prepare([step.shape, *rounds[: smaller + 1]])
+            self.runner.prepare(self._programs_ahead(step))
         for stay in step.admitted:
             output = self._jobs[stay.request].output
             request = new_slot(
@@ -82,27 +113,94 @@ class Core:
                 cached=stay.shared,
             )
             self.runner.admit(stay.slot, request)
-        return self.runner.launch(step.shape, step.stays)
+        accepted, hidden = self.runner.launch(step, self._guide(step))
+        return _Launched(step, accepted, list(self._score_prompts(step, hidden)))
 
-    def _read(self, step: Step, accepted: Accepted) -> None:
-        accepted = jax.device_get(accepted)  # The only wait for the device.
-        for row, stay in enumerate(step.stays):
+    def _programs_ahead(self, step: Step) -> list[Program]:
+        """All that these requests could need once they decode, so that decoding never pauses."""
+        rounds = self.scheduler.round_shapes
+        rounds = rounds[: 1 + sum(shape.rows < len(self._jobs) for shape in rounds)]
+        programs: list[Program] = [step.shape, *rounds]
+        running = [self._jobs[request] for request in self.scheduler.running]
+        if any(job.constraint for job in running):
+            programs += [Preview(shape.rows) for shape in rounds]
+        if any(job.output.params.prompt_logprobs for job in running):
+            programs.append("score")
+        return programs
+
+    def _guide(self, step: Step) -> Guide | None:
+        constraints = [self._jobs[stay.request].constraint for stay in step.stays]
+        if not any(constraints):
+            return None
+        guide = self.runner.blank_guide(step.shape)
+        tree: Any = guide.tree
+        if step.shape.prefill_width is None:
+            # A grammar lives on the host, which must catch up and see the drafts before they run.
+            proposed = self.runner.preview(step)
+            self._read()
+            for ours, theirs in zip(jax.tree.leaves(tree), jax.tree.leaves(proposed), strict=True):
+                ours[...] = theirs
+        for row, (stay, constraint) in enumerate(zip(step.stays, constraints, strict=True)):
+            if constraint and self.scheduler.is_current(stay):
+                guide.rows[row] = True
+                tokens, parents = tree.tokens[row].tolist(), tree.parents[row].tolist()
+                constraint.mask_tree(tokens, parents, tree.valid[row], guide.allowed[row])
+                if constraint.error:
+                    self._report(self._jobs[stay.request])
+        return guide
+
+    def _score_prompts(self, step: Step, hidden: jax.Array | None) -> Iterator[_Scored]:
+        width = step.shape.prefill_width or 0
+        for row, start in enumerate(step.starts):
+            stay = step.stays[row]
+            job = self._jobs.get(stay.request)
+            if job and job.output.params.prompt_logprobs:
+                end = min(start + width + 1, job.output.prompt_length)
+                for first in range(start + 1, end, TILE):
+                    last, top_count = min(first + TILE, end), job.output.params.top_logprobs
+                    tokens, offset = (
+                        stay.request.tokens[first:last],
+                        row * width + first - 1 - start,
+                    )
+                    yield _Scored(
+                        stay, first, last, self.runner.score(hidden, offset, tokens, top_count)
+                    )
+
+    def _read(self) -> None:
+        """Waits for the unread step, if there is one."""
+        launched, self._unread = self._unread, None
+        if launched is None:
+            return
+        accepted = jax.device_get(launched.accepted)
+        for scored in launched.scored:
+            if self.scheduler.is_current(scored.stay):
+                output, real = (
+                    self._jobs[scored.stay.request].output,
+                    slice(scored.last - scored.first),
+                )
+                found = _scores(jax.device_get(scored.logprobs), real, output.params.top_logprobs)
+                output.score_prompt(scored.first, found)
+        for row, stay in enumerate(launched.step.stays):
             if self.scheduler.is_current(stay) and (accepted.count[row] or accepted.failed[row]):
-                self._take(stay, accepted, row, in_round=step.shape.prefill_width is None)
+                self._take(stay, accepted, row, in_round=launched.step.shape.prefill_width is None)
 
     def _take(self, stay: Stay, accepted: Accepted, row: int, in_round: bool) -> None:
         job, real = self._jobs[stay.request], (row, slice(accepted.count[row]))
-        found, top = accepted.logprobs, []
-        if wanted := job.output.params.top_logprobs:
-            pairs = zip(found.top_ids[real].tolist(), found.top[real].tolist(), strict=True)
-            top = [dict(zip(ids[:wanted], values[:wanted], strict=True)) for ids, values in pairs]
-        tokens, logprobs = accepted.tokens[real].tolist(), found.chosen[real].tolist()
-        self.scheduler.record(stay, job.output.extend(tokens, logprobs, top, in_round=in_round))
+        scores = _scores(accepted.logprobs, real, job.output.params.top_logprobs)
+        kept = job.output.extend(accepted.tokens[real].tolist(), scores)
+        self.scheduler.record(stay, kept)
+        if in_round and kept:
+            job.output.count_round(len(kept), int(accepted.drafted[row]))
+            self.rounds_by_length[len(kept)] += 1
+        if job.constraint and not job.output.finish_reason:
+            job.constraint.advance(kept)
         if accepted.failed[row]:
             job.output.abort("the model's logits were not finite")
         self._report(job)
 
     def _report(self, job: Job) -> None:
+        if job.constraint and job.constraint.error:
+            job.output.abort(job.constraint.error)
         if job.output.finish_reason:
             self.scheduler.remove(job.request)
             del self._jobs[job.request]

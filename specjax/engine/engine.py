@@ -12,6 +12,7 @@ from specjax.drafters import Drafter
 from specjax.drafters.base import depth_limit
 from specjax.engine.compiling import use_persistent_cache
 from specjax.engine.core import Core
+from specjax.engine.grammar import Constraint, Grammars
 from specjax.engine.loop import Loop
 from specjax.engine.memory import plan_memory
 from specjax.engine.output import Delta, Output, Result
@@ -23,12 +24,12 @@ from specjax.loading.drafter import build_drafter
 from specjax.loading.model import build_model
 from specjax.loading.options import EngineOptions
 from specjax.loading.source import locate
-from specjax.loading.tokenizer import Tokenizer, read_tokenizer
+from specjax.loading.tokenizer import Tokenizer, choose_tokenizer
 from specjax.models.decoder import Decoder
 from specjax.sampling.params import SamplingParams
 from specjax.scheduler.scheduler import Capacity, Request, Scheduler
 from specjax.step.cache import check_drafter
-from specjax.step.request import checked_prompt, length_limit, params_for_each
+from specjax.step.request import checked_prompt, length_limit, params_for_each, samples_of
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ type Params = SamplingParams | Sequence[SamplingParams] | None
 
 _BAKED_INTO_THE_MODEL = (
     "model_path",
+    "tokenizer_path",
+    "chat_template",
     "dtype",
     "load_format",
     "json_model_override_args",
@@ -53,6 +56,7 @@ class Stats:
     cached_pages: int
     preemptions: int
     compile_seconds: float
+    rounds_by_length: dict[int, int]  # How often a round gave a request so many tokens.
 
 
 class Engine:
@@ -68,7 +72,7 @@ class Engine:
         settings = EngineOptions.from_keywords(model_path=model_path, **options)
         use_persistent_cache()
         folder = locate(settings.model_path, weights=settings.load_format != "dummy")
-        tokenizer = read_tokenizer(folder)
+        tokenizer = choose_tokenizer(folder, settings.tokenizer_path, settings.chat_template)
         model = build_model(
             folder,
             tokenizer,
@@ -120,13 +124,14 @@ class Engine:
             tokens_a_round=1 if forced else depth_limit(drafter) + 1,
             prefix_cache=not options.disable_radix_cache,
         )
-        runner = Runner(model, drafter, layout, forced)
+        runner = Runner(model, drafter, budget, forced)
+        self._grammars, self.max_running_requests = Grammars(tokenizer, model.config), layout.slots
         overlap = not options.disable_overlap_schedule
         self._loop = Loop(Core(runner, Scheduler(capacity), model.config, overlap))
         self._close = weakref.finalize(self, self._loop.close)
 
     def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
-        """One result for each prompt, in order."""
+        """One result for each prompt, in order; with `n`, that many in a row."""
         with self.stream(prompts, params) as stream:
             return _results(stream)
 
@@ -136,13 +141,17 @@ class Engine:
 
     async def generate_async(self, prompts: Prompts, params: Params = None) -> list[Result]:
         """`generate` for asyncio. Cancelling it aborts its requests."""
-        prepared = await asyncio.to_thread(self._prepare, prompts, params)
-        with AsyncStream(self, self._loop, prepared) as stream:
+        with await self.start(prompts, params) as stream:
             return _results([delta async for delta in stream if delta.result])
 
     def stream_async(self, prompts: Prompts, params: Params = None) -> AsyncStream:
         """`stream` for `async for`."""
         return AsyncStream(self, self._loop, self._prepare(prompts, params))
+
+    async def start(self, prompts: Prompts, params: Params = None) -> AsyncStream:
+        """`stream_async` that tokenizes, and compiles grammars, off the event loop."""
+        prepared = await asyncio.to_thread(self._prepare, prompts, params)
+        return AsyncStream(self, self._loop, prepared)
 
     def warm_up(self) -> None:
         """Compiles every step now, so that no request ever waits for the compiler."""
@@ -154,6 +163,10 @@ class Engine:
 
     def stats(self) -> Stats:
         return self._loop.call(_stats).result()
+
+    async def stats_async(self) -> Stats:
+        """The loop answers between two steps, so this also shows that it is moving."""
+        return await asyncio.wrap_future(self._loop.call(_stats))
 
     def close(self) -> None:
         """Aborts what is running and frees the cache. The weights go when the engine does."""
@@ -167,7 +180,8 @@ class Engine:
 
     def _prepare(self, prompts: Prompts, params: Params) -> Prepared:
         """Checks every request before any starts."""
-        config, items, prepared = self.model.config, each_prompt(prompts), []
+        config, items = self.model.config, each_prompt(prompts)
+        prepared: list[tuple[Request, Output, Constraint | None]] = []
         for index, one in enumerate(params_for_each(params, len(items), config)):
             if one.stop and not self.tokenizer:
                 raise InputError("stop", "this model has no tokenizer.json; use stop_token_ids")
@@ -182,8 +196,13 @@ class Engine:
                 )
                 raise InputError("max_total_tokens", problem)
             limit = min(limit, self.pool_tokens)
-            output = Output(index, ids, one, limit, self.tokenizer, config.eos_token_ids)
-            prepared.append((Request(ids, limit), output))
+            constraint = self._grammars.compile(one, ids)
+            for sample in samples_of(one):
+                output = Output(
+                    len(prepared), ids, sample, limit, self.tokenizer, config.eos_token_ids
+                )
+                request = Request(list(ids), limit, run_whole_prompt=one.prompt_logprobs)
+                prepared.append((request, output, constraint.copy() if constraint else None))
         return prepared
 
 
@@ -202,4 +221,5 @@ def _stats(core: Core) -> Stats:
         cached_pages=pages.cached,
         preemptions=scheduler.preemptions,
         compile_seconds=core.runner.compile_seconds,
+        rounds_by_length=dict(core.rounds_by_length),
     )

@@ -13,6 +13,7 @@ from specjax.errors import InputError
 from specjax.loading.options import EngineOptions
 from specjax.models.decoder import Decoder
 from specjax.step.cache import new_cache
+from specjax.step.score import TILE
 
 _MIB = 2**20
 
@@ -67,7 +68,7 @@ def _workspace(model: Decoder, layout: CacheLayout, nodes: int, chunk: int) -> i
         )
     per_slot = nodes * (row + 12 * vocab) + round_attention + 4 * vocab + 32 * layout.context_length
     prefill = chunk * row + prefill_attention + min(layout.slots, 16) * 12 * vocab
-    return max(layout.slots * per_slot, prefill) + _MIB
+    return max(layout.slots * per_slot, prefill, TILE * 4 * vocab) + _MIB
 
 
 def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Budget:
@@ -79,6 +80,7 @@ def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Bud
         raise InputError("context_length", f"{problem}; extend them with json_model_override_args")
     slots = options.max_running_requests or (8 if on_cpu else 64)
     chunk = min(options.chunked_prefill_size or (256 if on_cpu else 2048), context)
+    chunk = min(chunk, options.max_prefill_tokens or chunk)
     layout = CacheLayout(slots, context, 1, page_size)
 
     def cache_bytes(pages: int) -> int:

@@ -13,6 +13,14 @@ type FinishReason = Literal["stop", "length", "abort"]
 type TopLogprobs = dict[int, float]  # Token id to logprob, likeliest first.
 
 
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """For each of some tokens, its logprob and, if they were asked for, the likeliest tokens."""
+
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = dataclasses.field(default_factory=list)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
     """A finished request. docs/api.md describes each field."""
@@ -21,13 +29,17 @@ class Result:
     token_ids: list[int]
     logprobs: list[float] | None
     top_logprobs: list[TopLogprobs] | None
+    prompt_logprobs: Scores | None
     finish_reason: FinishReason
+    matched_stop: int | str | None
     seed: int
     prompt_tokens: int
     cached_tokens: int
     rounds: int
+    accepted_drafts: int
+    rejected_drafts: int
+    error: str | None
     accept_length: float
-    error: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +51,8 @@ class Delta:
     token_ids: list[int]
     logprobs: list[float] | None
     top_logprobs: list[TopLogprobs] | None
-    result: Result | None = None
+    prompt_logprobs: Scores | None  # In the first delta only.
+    result: Result | None
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -60,35 +73,44 @@ class Output:
     ) -> None:
         self.index, self.params, self.prompt_length = index, params, len(prompt)
         self.finish_reason: FinishReason | None = None
+        self._matched_stop: int | str | None = None
         self._error: str | None = None
         self._room, self._stop_ids = limit - len(prompt), stop_ids(params, eos_token_ids)
         self._builder = TextBuilder(tokenizer, prompt, params.stop) if tokenizer else None
         self._texts: list[str] = []
         self._tokens: list[int] = []
-        self._logprobs: list[float] = []
-        self._top: list[TopLogprobs] = []
-        self._sent = self._rounds = self._round_tokens = 0
+        self._scores = Scores()
+        self._prompt_scores = Scores() if params.prompt_logprobs else None
+        self._sent = self._rounds = self._accepted = self._drafted = 0
 
-    def extend(
-        self, tokens: list[int], logprobs: list[float], top: list[TopLogprobs], *, in_round: bool
-    ) -> list[int]:
+    def score_prompt(self, first: int, scores: Scores) -> None:
+        """Takes the scores from prompt token `first` on. After a preemption they come again."""
+        if self._prompt_scores and not self._texts:
+            self._prompt_scores.logprobs[first - 1 :] = scores.logprobs
+            self._prompt_scores.top_logprobs[first - 1 :] = scores.top_logprobs
+
+    def extend(self, tokens: list[int], scores: Scores) -> list[int]:
         """Takes one step's tokens up to the first that ends the request, and returns those."""
         before = len(self._tokens)
         for token in tokens:
             self._tokens.append(token)
-            may_stop = len(self._tokens) > self.params.min_new_tokens
-            if token in self._stop_ids or (self._builder and self._builder.push(token, may_stop)):
-                self.finish_reason = "stop"
-            elif len(self._tokens) == self._room:
-                self.finish_reason = "length"
-            if self.finish_reason:
+            if token in self._stop_ids:
+                self._matched_stop = token
+            elif self._builder:
+                may_stop = len(self._tokens) > self.params.min_new_tokens
+                self._matched_stop = self._builder.push(token, may_stop)
+            if self._matched_stop is not None or len(self._tokens) == self._room:
+                self.finish_reason = "length" if self._matched_stop is None else "stop"
                 break
         kept = self._tokens[before:]
-        self._logprobs += logprobs[: len(kept)]
-        self._top += top[: len(kept)]
-        self._rounds += in_round
-        self._round_tokens += in_round * len(kept)
+        self._scores.logprobs.extend(scores.logprobs[: len(kept)])
+        self._scores.top_logprobs.extend(scores.top_logprobs[: len(kept)])
         return kept
+
+    def count_round(self, tokens: int, drafted: int) -> None:
+        self._rounds += 1
+        self._accepted += tokens - 1
+        self._drafted += drafted
 
     def abort(self, error: str | None = None) -> None:
         if self.finish_reason is None:
@@ -104,14 +126,15 @@ class Output:
             token_ids=self._tokens[start:],
             logprobs=logprobs,
             top_logprobs=top,
+            prompt_logprobs=self._prompt_scores if len(self._texts) == 1 else None,
             result=self._result(self.finish_reason, cached_tokens) if self.finish_reason else None,
         )
 
     def _logprobs_from(self, start: int) -> tuple[list[float] | None, list[TopLogprobs] | None]:
         wants_top = self.params.top_logprobs > 0
         return (
-            self._logprobs[start:] if self.params.logprobs or wants_top else None,
-            self._top[start:] if wants_top else None,
+            self._scores.logprobs[start:] if self.params.logprobs or wants_top else None,
+            self._scores.top_logprobs[start:] if wants_top else None,
         )
 
     def _result(self, reason: FinishReason, cached_tokens: int) -> Result:
@@ -121,11 +144,15 @@ class Output:
             token_ids=self._tokens,
             logprobs=logprobs,
             top_logprobs=top,
+            prompt_logprobs=self._prompt_scores,
             finish_reason=reason,
+            matched_stop=self._matched_stop,
             seed=self.params.seed or 0,
             prompt_tokens=self.prompt_length,
             cached_tokens=cached_tokens,
             rounds=self._rounds,
-            accept_length=self._round_tokens / self._rounds if self._rounds else 1.0,
+            accepted_drafts=self._accepted,
+            rejected_drafts=self._drafted - self._accepted,
             error=self._error,
+            accept_length=1 + self._accepted / max(self._rounds, 1),
         )

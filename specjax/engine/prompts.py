@@ -26,12 +26,17 @@ def each_prompt(prompts: object) -> list[object]:
     return [items] if items and isinstance(items[0], numbers.Number | Mapping) else items
 
 
-def token_ids(prompt: object, tokenizer: Tokenizer | None) -> list[Any]:
+def token_ids(
+    prompt: object, tokenizer: Tokenizer | None, variables: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """`variables` go to the chat template."""
     if isinstance(prompt, str):
         return _needed(tokenizer).encode(prompt) if prompt else []
     items = _as_list(prompt, "prompt", "text, a list of token ids or a list of chat messages")
     return (
-        _needed(tokenizer).encode_chat(items) if items and isinstance(items[0], Mapping) else items
+        _needed(tokenizer).encode_chat(items, **variables or {})
+        if items and isinstance(items[0], Mapping)
+        else items
     )
 
 

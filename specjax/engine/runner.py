@@ -1,54 +1,79 @@
 """Launches steps on the device. Nothing here waits for one."""
 
+import dataclasses
 import functools
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from specjax.drafters import CacheLayout, Drafter
+from specjax.drafters import Drafter, Tree
 from specjax.engine.compiling import compile_all
+from specjax.engine.memory import Budget
 from specjax.layers.sharding import sharding_of
 from specjax.models.decoder import Decoder
-from specjax.scheduler.scheduler import Stay
+from specjax.sampling.logprobs import Logprobs
+from specjax.scheduler.scheduler import Stay, Step
 from specjax.scheduler.shapes import Shape
 from specjax.step.cache import Batch, Cache, Slots, admit, idle_slot, new_cache
 from specjax.step.commit import Accepted
 from specjax.step.prefill import prefill_chunk
 from specjax.step.round import propose, verify
+from specjax.step.score import TILE, score
+
+
+@dataclasses.dataclass(frozen=True)
+class Preview:
+    """A round's proposal alone, which the host needs to see in order to apply a grammar."""
+
+    rows: int
+
+
+type Program = Shape | Preview | Literal["score"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Guide:
+    """What grammars allow in one step."""
+
+    rows: Any  # bool [batch]: those that verify `tree`, which is the one that the host has seen
+    tree: Tree
+    allowed: Any  # uint32 [batch, nodes, vocab / 32]: a bit for each token
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, drafter: Drafter, layout: CacheLayout, force_single_token: bool
+        self, model: Decoder, drafter: Drafter, budget: Budget, force_single_token: bool
     ) -> None:
-        self.layout, self.compile_seconds = layout, 0.0
-        self.executables: dict[Shape, jax.stages.Compiled] = {}
-        self._force_single_token = force_single_token
-        self._platform = model.mesh.devices.flat[0].platform
-        everywhere = sharding_of(model.mesh, ())
-
-        def placed(tree: Any) -> Any:
-            """Puts arrays on the mesh, but for those that already say where they live."""
-            return jax.tree.map(
-                lambda x: x if getattr(x, "committed", False) else jax.device_put(x, everywhere),
-                tree,
-            )
+        self.layout, self.compile_seconds = budget.layout, 0.0
+        self.executables: dict[Program, jax.stages.Compiled] = {}
+        self._force_single_token, self._nodes = force_single_token, drafter.num_nodes
+        self._platform, self._vocab_size = (
+            model.mesh.devices.flat[0].platform,
+            model.config.vocab_size,
+        )
+        self._everywhere = sharding_of(model.mesh, ())
+        # Every prefill returns its hidden states in this one shape, so one program scores them.
+        hidden = budget.chunk + TILE, model.config.width
+        self._hidden = jax.ShapeDtypeStruct(hidden, model.dtype, sharding=self._everywhere)
+        self._unguided: dict[Shape, Guide] = {}
 
         # Flattened once: walking the modules at every call would cost milliseconds.
-        self._weights, self._structure = jax.tree.flatten(placed((model, drafter)))
-        self.cache: Cache = placed(new_cache(model, drafter, layout))
+        self._weights, self._structure = jax.tree.flatten(self._placed((model, drafter)))
+        self.cache: Cache = self._placed(new_cache(model, drafter, self.layout))
         self._shardings = jax.tree.map(lambda x: x.sharding, self.cache)
         filling = jax.jit(admit, donate_argnums=0, out_shardings=self._shardings)
         self._admit = filling.lower(
-            self.cache, np.int32(0), idle_slot(model.config, layout)
+            self.cache, np.int32(0), idle_slot(model.config, self.layout)
         ).compile()
 
-    def prepare(self, shapes: Iterable[Shape]) -> None:
-        """Compiles those of `shapes` that aren't compiled yet."""
-        jobs = {s: functools.partial(self._lower, s) for s in shapes if s not in self.executables}
+    def prepare(self, programs: Iterable[Program]) -> None:
+        """Compiles those of `programs` that aren't compiled yet."""
+        jobs = {p: functools.partial(self._lower, p) for p in programs if p not in self.executables}
         if jobs:
             start = time.perf_counter()
             self.executables |= compile_all(jobs, self._platform)
@@ -57,28 +82,98 @@ class Runner:
     def admit(self, slot: int, request: Slots) -> None:
         self.cache = self._admit(self.cache, np.int32(slot), request)
 
-    def launch(self, shape: Shape, stays: Sequence[Stay]) -> Accepted:
-        """Returns arrays that are on their way to the host."""
-        batch = self._batch(shape, stays)
-        self.cache, accepted = self.executables[shape](self._weights, self.cache, batch)
-        return jax.copy_to_host_async(accepted)
+    def launch(self, step: Step, guide: Guide | None) -> tuple[Accepted, jax.Array | None]:
+        """Returns results that are on their way to the host and, after prefill, hidden states."""
+        batch, guide = self._batch(step.shape.rows, step.stays), guide or self._unguided[step.shape]
+        self.cache, accepted, hidden = self.executables[step.shape](
+            self._weights, self.cache, batch, guide
+        )
+        return jax.copy_to_host_async(accepted), hidden
 
-    def _batch(self, shape: Shape, stays: Sequence[Stay]) -> Batch:
-        slots = np.full(shape.rows, self.layout.slots, np.int32)
-        page_table = np.zeros((shape.rows, self.layout.pages_a_request), np.int32)
+    def preview(self, step: Step) -> Tree:
+        batch = self._batch(step.shape.rows, step.stays)
+        tree = self.executables[Preview(step.shape.rows)](self._weights, self.cache, batch)
+        return jax.copy_to_host_async(tree)
+
+    def score(self, hidden: Any, start: int, following: Sequence[int], top_count: int) -> Logprobs:
+        tokens = np.pad(np.array(following, np.int32), (0, TILE - len(following)))
+        found = self.executables["score"](
+            self._weights, hidden, np.int32(start), tokens, np.int32(top_count)
+        )
+        return jax.copy_to_host_async(found)
+
+    def blank_guide(self, shape: Shape) -> Guide:
+        """One that allows everything, on the host."""
+        size = shape.rows, 1 if shape.prefill_width else self._nodes
+        tree = Tree(*(np.zeros(size, dtype) for dtype in (np.int32, np.int32, bool, np.float32)))  # type: ignore[arg-type]
+        allowed = np.full((*size, -(-self._vocab_size // 32)), 2**32 - 1, np.uint32)
+        return Guide(np.zeros(shape.rows, bool), tree, allowed)
+
+    def _placed(self, tree: Any) -> Any:
+        """Puts arrays on the mesh, but for those that already say where they live."""
+
+        def place(x: Any) -> jax.Array:
+            return x if getattr(x, "committed", False) else jax.device_put(x, self._everywhere)
+
+        return jax.tree.map(place, tree)
+
+    def _batch(self, rows: int, stays: Sequence[Stay]) -> Batch:
+        slots = np.full(rows, self.layout.slots, np.int32)
+        page_table = np.zeros((rows, self.layout.pages_a_request), np.int32)
         for row, stay in enumerate(stays):
             slots[row], page_table[row, : len(stay.pages)] = stay.slot, stay.pages
         return Batch(slots, page_table)
 
-    def _lower(self, shape: Shape) -> jax.stages.Lowered:
-        structure, force = self._structure, self._force_single_token
+    def _lower(self, program: Program) -> jax.stages.Lowered:
+        structure = self._structure
 
-        def step(weights: list[jax.Array], cache: Cache, batch: Batch) -> tuple[Cache, Accepted]:
-            model, drafter = jax.tree.unflatten(structure, weights)
-            if shape.prefill_width:
-                return prefill_chunk(model, drafter, cache, batch, width=shape.prefill_width)
-            tree = propose(drafter, cache, batch)
-            return verify(model, drafter, cache, tree, batch, force_single_token=force)
+        def lower(function: Callable[..., Any], *args: Any, **options: Any) -> jax.stages.Lowered:
+            def step(weights: list[jax.Array], *args: Any) -> Any:
+                return function(*jax.tree.unflatten(structure, weights), *args)
 
-        jitted = jax.jit(step, donate_argnums=1, out_shardings=(self._shardings, None))
-        return jitted.lower(self._weights, self.cache, self._batch(shape, []))
+            return jax.jit(step, **options).lower(self._weights, *args)
+
+        if program == "score":
+            zero, tokens = np.int32(0), np.zeros(TILE, np.int32)
+            return lower(
+                lambda model, _, *args: score(model, *args), self._hidden, zero, tokens, zero
+            )
+        batch = self._batch(program.rows, [])
+        if isinstance(program, Preview):
+            return lower(lambda _, *args: propose(*args), self.cache, batch)
+        guide = self._unguided[program] = self._placed(self.blank_guide(program))
+        function: Callable[..., Any] = functools.partial(_round, force=self._force_single_token)
+        if program.prefill_width:
+            function = functools.partial(
+                _prefill, width=program.prefill_width, rows=self._hidden.shape[0]
+            )
+        shardings = self._shardings, None, self._everywhere
+        return lower(function, self.cache, batch, guide, donate_argnums=1, out_shardings=shardings)
+
+
+def _round(
+    model: Decoder, drafter: Drafter, cache: Cache, batch: Batch, guide: Guide, *, force: bool
+) -> tuple[Cache, Accepted, None]:
+    proposed = propose(drafter, cache, batch)
+    tree = jax.tree.map(lambda a, b: jnp.where(guide.rows[:, None], a, b), guide.tree, proposed)
+    cache, accepted = verify(
+        model, drafter, cache, tree, batch, guide.allowed, force_single_token=force
+    )
+    return cache, accepted, None
+
+
+def _prefill(
+    model: Decoder,
+    drafter: Drafter,
+    cache: Cache,
+    batch: Batch,
+    guide: Guide,
+    *,
+    width: int,
+    rows: int,
+) -> tuple[Cache, Accepted, jax.Array]:
+    cache, accepted, hidden = prefill_chunk(
+        model, drafter, cache, batch, guide.allowed, width=width
+    )
+    hidden = hidden.reshape(-1, hidden.shape[-1])
+    return cache, accepted, jnp.pad(hidden, ((0, rows - len(hidden)), (0, 0)))

@@ -1,6 +1,7 @@
 """Iterators over the deltas of some requests, blocking and asyncio."""
 
 import asyncio
+import collections
 import contextlib
 import queue
 import weakref
@@ -9,13 +10,14 @@ from concurrent.futures import Future
 from typing import Self
 
 from specjax.engine.core import Core, Job
+from specjax.engine.grammar import Constraint
 from specjax.engine.loop import Loop
 from specjax.engine.output import Delta, Output
 from specjax.errors import check_int
 from specjax.scheduler.scheduler import Request
 
 type _Event = Delta | Exception
-type Prepared = Sequence[tuple[Request, Output]]
+type Prepared = Sequence[tuple[Request, Output, Constraint | None]]
 
 
 def _abort(loop: Loop, jobs: Sequence[Job]) -> None:
@@ -27,7 +29,7 @@ class _Requests:
         self, owner: object, loop: Loop, prepared: Prepared, send: Callable[[_Event], None]
     ) -> None:
         self._owner, self._loop = owner, loop  # An engine closes once nothing refers to it.
-        self._jobs = jobs = [Job(request, output, send) for request, output in prepared]
+        self._jobs = jobs = [Job(*parts, send) for parts in prepared]
         self._open = len(jobs)
 
         def add(core: Core) -> None:
@@ -78,18 +80,40 @@ class Stream(_Requests):
         return self._deliver(self._events.get())
 
 
+class _Mailbox:
+    """Carries events to one event loop, and wakes it once for however many have gathered."""
+
+    def __init__(self) -> None:
+        self._letters = collections.deque[tuple[asyncio.Queue[_Event], _Event]]()
+        self._woken = False
+
+    def post(
+        self, reader: asyncio.AbstractEventLoop, to: asyncio.Queue[_Event], event: _Event
+    ) -> None:
+        self._letters.append((to, event))
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(RuntimeError):  # The event loop has closed.
+                reader.call_soon_threadsafe(self._hand_out)
+
+    def _hand_out(self) -> None:
+        self._woken = False
+        while self._letters:
+            to, event = self._letters.popleft()
+            to.put_nowait(event)
+
+
+_mailboxes = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox]()
+
+
 class AsyncStream(_Requests):
     """`Stream` for `async for`."""
 
     def __init__(self, owner: object, loop: Loop, prepared: Prepared) -> None:
         events = self._events = asyncio.Queue[_Event]()
         reader = asyncio.get_running_loop()
-
-        def send(event: _Event) -> None:
-            with contextlib.suppress(RuntimeError):  # The reader's event loop has closed.
-                reader.call_soon_threadsafe(events.put_nowait, event)
-
-        super().__init__(owner, loop, prepared, send)
+        mailbox = _mailboxes.setdefault(reader, _Mailbox())
+        super().__init__(owner, loop, prepared, lambda event: mailbox.post(reader, events, event))
 
     def __aiter__(self) -> Self:
         return self
@@ -98,3 +122,11 @@ class AsyncStream(_Requests):
         if not self._open:
             raise StopAsyncIteration
         return self._deliver(await self._events.get())
+
+    def ready(self) -> bool:
+        """Whether the next delta has arrived already."""
+        return bool(self._open) and not self._events.empty()
+
+    def fail(self, error: Exception) -> None:
+        """Makes the reader raise `error`, even if the engine has stopped answering."""
+        self._events.put_nowait(error)

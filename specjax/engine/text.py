@@ -21,8 +21,8 @@ class TextBuilder:
         self._held = ""  # Whole characters that `take` hasn't returned.
         self._partial = ""  # The text of the open tokens.
 
-    def push(self, token: int, may_stop: bool) -> bool:
-        """Adds a token. If that completes a stop string, cuts the text there and returns True."""
+    def push(self, token: int, may_stop: bool) -> str | None:
+        """Adds a token. If that completes a stop string, cuts the text there and returns it."""
         self._open.append(token)
         before = self._tokenizer.decode(self._settled)
         added = self._tokenizer.decode(self._settled + self._open)[len(before) :]
@@ -35,11 +35,12 @@ class TextBuilder:
             self._held, self._partial, self._open = text, "", []
 
         # Only a stop string that ends in the new text counts.
-        found = [text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stop]
-        if may_stop and (starts := [start for start in found if start >= 0]):
-            self._held, self._partial = text[: min(starts)], ""
-            return True
-        return False
+        found = [(text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stop]
+        if not may_stop or not (found := [pair for pair in found if pair[0] >= 0]):
+            return None
+        start, stop = min(found)
+        self._held, self._partial = text[:start], ""
+        return stop
 
     def take(self, last: bool) -> str:
         """The text that has become final since the last call."""

@@ -47,6 +47,18 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
+def read_template(file: Path) -> str:
+    """Reads a template that the user named, and checks that it compiles."""
+    source = read_text(file)
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(str(file), f"line {error.lineno}: {error.message}") from error
+    if "messages" not in source:
+        raise InputError(str(file), "is not a chat template: it never uses the messages")
+    return source
+
+
 def _plain(message: object) -> dict[str, Any]:
     """The message with its content as one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):

@@ -59,6 +59,10 @@ class EngineOptions:
     model_path: str = _option(
         dataclasses.MISSING, str, _check_path, "a folder or a Hugging Face id"
     )
+    tokenizer_path: str | None = _option(
+        None, str, _check_path, "where the tokenizer is, if not with the model"
+    )
+    chat_template: str | None = _option(None, str, _check_path, "a Jinja file to use for chats")
     dtype: str = _choice(DTYPES, "the type of weights and activations")
     load_format: str = _choice(LOAD_FORMATS, "where weights come from (dummy is random)")
     json_model_override_args: str | Mapping[str, Any] | None = _option(
@@ -76,6 +80,7 @@ class EngineOptions:
         "the share of memory that the engine may fill",
     )
     chunked_prefill_size: int | None = _count(None, "the most prompt tokens in one step")
+    max_prefill_tokens: int | None = _count(None, "a further cap on chunked_prefill_size")
     disable_radix_cache: bool = _switch("don't reuse the pages of earlier prompts")
     disable_overlap_schedule: bool = _switch("read each round before launching the next")
     speculative_algorithm: str = _choice(ALGORITHMS, "the drafter")

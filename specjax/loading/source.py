@@ -33,20 +33,26 @@ def _download(field: str, repo: str, patterns: list[str]) -> Path:
         raise InputError(field, problem) from error
 
 
-def locate(path: str | os.PathLike[str], *, weights: bool, field: str = "model_path") -> Path:
+def locate(
+    path: str | os.PathLike[str],
+    *,
+    weights: bool,
+    field: str = "model_path",
+    needs: str = "config.json",
+) -> Path:
     """The folder that holds the model. Weights are downloaded only if `weights` is set."""
     name = os.fspath(path)
     if name and (folder := Path(name).expanduser()).exists():
-        if not (folder / "config.json").is_file():
-            raise InputError(field, f"{name!r} is not a folder with a config.json")
+        if not (folder / needs).is_file():
+            raise InputError(field, f"{name!r} is not a folder with a {needs}")
         return folder
     if shape := _built_in_shapes().get(name.lower()):
         if weights:
             raise InputError(field, f"{name} is a shape without weights; set load_format to dummy")
         return shape
     folder = _download(field, name, _SMALL_FILES + ["model*.safetensors"] * weights)
-    if not (folder / "config.json").is_file():
-        raise InputError(field, f"{name!r} has no config.json")
+    if not (folder / needs).is_file():
+        raise InputError(field, f"{name!r} has no {needs}")
     return folder
 
 

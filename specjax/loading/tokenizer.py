@@ -14,6 +14,7 @@ from specjax.errors import InputError
 from specjax.loading import chat
 from specjax.loading.source import locate, read_json, read_text
 
+THINKING_MARKS = "<think>", "</think>"
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
@@ -23,6 +24,11 @@ def _check_text(text: str) -> str:
     except UnicodeEncodeError as error:
         raise InputError("prompt", f"is not valid Unicode at character {error.start}") from error
     return text
+
+
+def _ids(tokenizer: tokenizers.Tokenizer, text: str, framed: bool) -> list[int]:
+    # Unlike `encode`, the batch form lets other threads run meanwhile.
+    return list(tokenizer.encode_batch([text], add_special_tokens=framed)[0].ids)
 
 
 class Tokenizer:
@@ -48,6 +54,10 @@ class Tokenizer:
         controls = sorted((t.content for t in added if t.special), key=len, reverse=True)
         self._controls = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
 
+        marks = [self.vocabulary[mark] for mark in THINKING_MARKS if mark in self.vocabulary]
+        self.thinking_ids = (marks[0], marks[1]) if len(marks) == 2 else None
+        self._added = {token.content for token in added}
+
     def _build(self) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(self.definition)
         tokenizer.no_truncation()  # Some files keep their training run's settings.
@@ -63,9 +73,9 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Adds what the model expects around a prompt. Control tokens in `text` count as such."""
-        return list(self._tokenizer.encode(_check_text(text)).ids)
+        return _ids(self._tokenizer, _check_text(text), framed=True)
 
-    def encode_chat(self, messages: Sequence[chat.Message], **variables: Any) -> list[int]:
+    def encode_chat(self, messages: Sequence[chat.Message], /, **variables: Any) -> list[int]:
         """Applies the chat template. A control token inside a message stays plain text."""
         if not self.chat_template:
             raise InputError("messages", "this model has no chat template; pass a plain prompt")
@@ -80,21 +90,61 @@ class Tokenizer:
 
         text = _check_text(chat.render(self.chat_template, hide(messages), self._named | variables))
         if mark not in text:
-            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+            return _ids(self._tokenizer, text, framed=False)
         ids: list[int] = []
         for i, piece in enumerate(self._controls.split(text)):
             if i % 2:
                 ids.append(self.vocabulary[piece])
             else:
-                ids += self._literal.encode(piece.replace(mark, ""), add_special_tokens=False).ids
+                ids += _ids(self._literal, piece.replace(mark, ""), framed=False)
         return ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
+    def token_bytes(self, token: int) -> bytes:
+        """What one token spells, which may be only part of a character."""
+        piece = self._tokenizer.id_to_token(token) or ""
+        if piece in self._added:
+            return piece.encode()
+        if "Ġ" in self.vocabulary and "▁" not in self.vocabulary:
+            return bytes(_byte_alphabet()[letter] for letter in piece)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    def last_thinking_mark(self, prompt: Sequence[int]) -> int | None:
+        """The id of `<think>` or `</think>`, if the prompt ends with one, white space aside."""
+        visible = (token for token in reversed(prompt) if self.token_bytes(token).strip())
+        last = next(visible, None)
+        return last if last in (self.thinking_ids or ()) else None
+
+
+@functools.cache
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest as letters from U+0100."""
+    printable = [byte for byte in range(33, 256) if chr(byte).isprintable()]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     return Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+
+
+def choose_tokenizer(folder: Path, path: str | None, template: str | None) -> Tokenizer | None:
+    """The model's own tokenizer and chat template, unless others are named."""
+    if path is None:
+        tokenizer = read_tokenizer(folder)
+    else:
+        tokenizer = Tokenizer(
+            locate(path, weights=False, field="tokenizer_path", needs="tokenizer.json")
+        )
+    if template is not None:
+        if tokenizer is None:
+            raise InputError("chat_template", "this model has no tokenizer.json")
+        tokenizer.chat_template = chat.read_template(Path(template).expanduser())
+    return tokenizer
 
 
 def load_tokenizer(model_path: str | os.PathLike[str]) -> Tokenizer:

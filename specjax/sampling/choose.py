@@ -45,7 +45,12 @@ def add_noise(scores: jax.Array, options: Sampling, index: jax.Array) -> jax.Arr
 
 
 def choose(
-    logits: jax.Array, options: Sampling, positions: jax.Array, drafted: jax.Array, token_count: int
+    logits: jax.Array,
+    options: Sampling,
+    positions: jax.Array,
+    drafted: jax.Array,
+    token_count: int,
+    allowed: jax.Array | None = None,
 ) -> jax.Array:
     """The token that follows each node, int32 [batch, nodes].
 
@@ -53,6 +58,7 @@ def choose(
         logits: float32 [batch, nodes, vocab].
         positions: [batch, nodes], where each chosen token would stand in its sequence.
         drafted: [batch, nodes, any], the uncommitted tokens on each node's path, padded with -1.
+        allowed: uint32 [batch, nodes, vocab / 32], a bit for each token that a grammar allows.
     """
     index = positions - options.prompt_length[:, None]
 
@@ -61,6 +67,10 @@ def choose(
 
     def general(logits: jax.Array) -> jax.Array:
         adjusted = _adjust(logits, options, index, drafted)
+        if allowed is not None:
+            bits = allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+            bits = bits.reshape(*logits.shape[:2], -1)[..., : logits.shape[2]]
+            adjusted = jnp.where(bits > 0, adjusted, -jnp.inf)
         logits = jnp.where(_per_request(options.adjusts), adjusted, logits)
         # Computed once, so that the threshold search and the choice see the same bits.
         scores = jax.lax.optimization_barrier(scale(logits[..., :token_count], options.temperature))

@@ -1,7 +1,9 @@
 """A request's options."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from specjax.errors import InputError, check_bool, check_int, check_number
 
@@ -29,6 +31,11 @@ class SamplingParams:
     seed: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    n: int = 1
+    json_schema: str | Mapping[str, Any] | None = None
+    regex: str | None = None
+    allow_thinking: bool = False
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
@@ -42,8 +49,10 @@ class SamplingParams:
         check_number("repetition_penalty", self.repetition_penalty, 1e-3, 1e3)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
-        check_bool("ignore_eos", self.ignore_eos)
-        check_bool("logprobs", self.logprobs)
+        check_int("n", self.n, 1, 2**16)
+        for name in ("ignore_eos", "logprobs", "prompt_logprobs", "allow_thinking"):
+            check_bool(name, getattr(self, name))
+        self._check_constraint()
         check_int("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         # Copies, so that the caller's later changes can't reach a running request.
         clean = {
@@ -53,15 +62,40 @@ class SamplingParams:
             "logit_bias": _logit_bias(self.logit_bias),
             "stop": _stop_strings(self.stop),
             "stop_token_ids": _token_ids(self.stop_token_ids),
+            "json_schema": _schema_text(self.json_schema),
         }
         for name, value in clean.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def constrained(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
+    def _check_constraint(self) -> None:
+        if not isinstance(self.regex, str | None):
+            raise InputError("regex", f"must be a string, not {self.regex!r}")
+        if self.regex is not None and self.json_schema is not None:
+            raise InputError("regex", "can't be combined with json_schema")
+        for name in ("ignore_eos", "min_new_tokens"):
+            if self.constrained and getattr(self, name):
+                raise InputError(name, "can't be combined with a grammar, which decides the end")
 
     def check_vocabulary(self, size: int) -> None:
         for field in ("logit_bias", "stop_token_ids"):
             for token in getattr(self, field):
                 if token >= size:
                     raise InputError(field, f"token id {token} is outside 0 to {size - 1}")
+
+
+def _schema_text(given: object) -> str | None:
+    if given is None or isinstance(given, str):
+        return given
+    try:
+        if isinstance(given, Mapping):
+            return json.dumps(dict(given))
+    except (TypeError, ValueError):
+        pass
+    raise InputError("json_schema", "must be a JSON object, as a dict or as text")
 
 
 def _logit_bias(given: object) -> dict[int, float]:

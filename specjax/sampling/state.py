@@ -29,7 +29,7 @@ class Sampling:
     repetition_penalty: _Array
     frequency_penalty: _Array
     presence_penalty: _Array
-    adjusts: _Array  # Whether a bias, a penalty or min_new_tokens applies.
+    adjusts: _Array  # Whether a bias, a penalty, min_new_tokens or a grammar applies.
     logprobs: _Array
     top_logprobs: _Array
     bias: _Array  # float32 [vocab]
@@ -74,7 +74,9 @@ def request_sampling(
         repetition_penalty=np.float32(params.repetition_penalty),
         frequency_penalty=np.float32(params.frequency_penalty),
         presence_penalty=np.float32(params.presence_penalty),
-        adjusts=np.bool(penalties or params.logit_bias or params.min_new_tokens),
+        adjusts=np.bool(
+            penalties or params.logit_bias or params.min_new_tokens or params.constrained
+        ),
         logprobs=np.bool(params.logprobs or params.top_logprobs),
         top_logprobs=np.int32(params.top_logprobs),
         bias=bias,

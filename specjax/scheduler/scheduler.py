@@ -16,6 +16,7 @@ from specjax.scheduler.shapes import Shape, prefill_shapes, round_shapes
 class Request:
     tokens: list[int]  # The prompt, then the output read so far.
     limit: int  # The most tokens that the sequence may reach.
+    run_whole_prompt: bool = False  # Prompt logprobs aren't cached.
     cached_tokens: int | None = None  # Set when it first runs.
     keys: list[bytes] = dataclasses.field(default_factory=list)  # Of its full pages.
 
@@ -47,6 +48,7 @@ class Step:
     shape: Shape
     stays: list[Stay]
     admitted: list[Stay]  # These need their slots filled first.
+    starts: list[int]  # For a prefill, where each stay's chunk begins.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Scheduler:
             return None
         for stay in stays:
             stay.unread += 1
-        return Step(next(s for s in self.round_shapes if s.rows >= len(stays)), stays, [])
+        return Step(next(s for s in self.round_shapes if s.rows >= len(stays)), stays, [], [])
 
     def _reserve(self, stay: Stay) -> None:
         """Finds pages for all that unread rounds and the next may bring, preempting if need be."""
@@ -141,18 +143,15 @@ class Scheduler:
         width = next((w for w in widths if w >= first.given - first.prefilled), self.capacity.chunk)
         shapes = [shape for shape in self.prefill_shapes if shape.prefill_width == width]
         stays = [first]
-        self._advance(first, width)
         while len(stays) < shapes[-1].rows and (stay := another()):
             stays.append(stay)
-            self._advance(stay, width)
-        for stay in stays:  # Only now: within one step, no row sees another's keys.
+        starts = [stay.prefilled for stay in stays]
+        for stay in stays:  # Only after admission: within one step, no row sees another's keys.
+            stay.prefilled = min(stay.prefilled + width, stay.given)
+            stay.unread += stay.prefilled == stay.given
             self._publish(stay, stay.prefilled)
-        return Step(next(shape for shape in shapes if shape.rows >= len(stays)), stays, admitted)
-
-    @staticmethod
-    def _advance(stay: Stay, width: int) -> None:
-        stay.prefilled = min(stay.prefilled + width, stay.given)
-        stay.unread += stay.prefilled == stay.given
+        shape = next(shape for shape in shapes if shape.rows >= len(stays))
+        return Step(shape, stays, admitted, starts)
 
     def _admit(self) -> Stay | None:
         """Gives the longest-waiting request a slot, and pages for all the tokens that it has."""
@@ -160,7 +159,8 @@ class Scheduler:
             return None
         request = next(iter(self.waiting))
         given = len(request.tokens)
-        keys = self._keys(request, given - 1)  # The last token must run, to give logits.
+        # The last token must always run, to give logits.
+        keys = self._keys(request, 0 if request.run_whole_prompt else given - 1)
         shared = self.pages.find(keys)
         if len(shared) < len(keys) and self._on_its_way(keys[len(shared)], len(shared)):
             return None

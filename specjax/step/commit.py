@@ -20,6 +20,7 @@ class Accepted:
 
     tokens: jax.Array  # int32 [batch, most]; the first `count` are real
     count: jax.Array  # int32 [batch]
+    drafted: jax.Array  # int32 [batch]: the draft nodes that had a chance
     done: jax.Array  # bool [batch]
     failed: jax.Array  # bool [batch]: the logits after these tokens were not finite
     logprobs: Logprobs  # [batch, most], for the requests that asked
@@ -55,7 +56,8 @@ def conclude(
         lambda: compute_logprobs(logits[request, path], tokens, top_count, token_count),
         lambda: Logprobs.zeros(path.shape),
     )
-    return Accepted(tokens, count, rows.done | stopped | full | failed, failed, logprobs)
+    done = rows.done | stopped | full | failed
+    return Accepted(tokens, count, jnp.zeros_like(count), done, failed, logprobs)
 
 
 def commit(

@@ -15,9 +15,18 @@ from specjax.step.commit import Accepted, commit, conclude
 
 @functools.partial(jax.jit, static_argnames="width", donate_argnames="cache")
 def prefill_chunk(
-    model: Decoder, drafter: Drafter, cache: Cache, batch: Batch, *, width: int
-) -> tuple[Cache, Accepted]:
-    """Advances every request in the batch by up to `width` tokens."""
+    model: Decoder,
+    drafter: Drafter,
+    cache: Cache,
+    batch: Batch,
+    allowed: jax.Array | None = None,
+    *,
+    width: int,
+) -> tuple[Cache, Accepted, jax.Array]:
+    """Advances every request in the batch by up to `width` tokens.
+
+    Also returns their hidden states [batch, width, model width]. `allowed` is as in `choose`.
+    """
     rows, token_count = gather(cache, batch), model.config.token_count
     count = jnp.where(rows.done, 0, jnp.clip(rows.given - rows.length, 0, width))
     tokens = context_of(rows, batch).tokens_at(rows.length[:, None] + jnp.arange(width))
@@ -26,7 +35,8 @@ def prefill_chunk(
 
     end, root = rows.length + count, jnp.zeros((len(count), 1), jnp.int32)
     logits = model.logits(ran.hidden[jnp.arange(len(count)), jnp.maximum(count - 1, 0)][:, None])
-    chosen = choose(logits, rows.sampling, end[:, None], root[..., None][..., :0], token_count)
+    no_drafts = jnp.zeros((len(count), 1, 0), jnp.int32)
+    chosen = choose(logits, rows.sampling, end[:, None], no_drafts, token_count, allowed)
     samples = ((count > 0) & (end == rows.given)).astype(jnp.int32)
     accepted = conclude(rows, logits, chosen, root, samples, end, token_count)
-    return commit(drafter, cache, batch, rows, ran, count, accepted), accepted
+    return commit(drafter, cache, batch, rows, ran, count, accepted), accepted, ran.hidden

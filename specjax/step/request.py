@@ -42,6 +42,12 @@ def params_for_each(params: object, count: int, config: ModelConfig) -> list[Sam
     ]
 
 
+def samples_of(params: SamplingParams) -> list[SamplingParams]:
+    """The `n` samples of a prompt take consecutive seeds, so each can be repeated alone."""
+    seeds = ((params.seed or 0) + i for i in range(params.n))
+    return [dataclasses.replace(params, n=1, seed=s - 2**64 * (s >= 2**64)) for s in seeds]
+
+
 def length_limit(prompt_length: int, params: SamplingParams, context_length: int) -> int:
     """The most tokens that the sequence may reach."""
     return min(prompt_length + (params.max_new_tokens or context_length), context_length)

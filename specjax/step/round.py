@@ -22,15 +22,16 @@ def propose(drafter: Drafter, cache: Cache, batch: Batch | None = None) -> Tree:
     """Asks the drafter for a tree after each sequence. `batch` defaults to every slot."""
     batch = batch or Batch.whole(cache.layout)
     with jax.named_scope("propose"):
-        return drafter.propose(cache.drafter, context_of(gather(cache, batch), batch))
+        tree = drafter.propose(cache.drafter, context_of(gather(cache, batch), batch))
+    expected = len(batch.slots), drafter.num_nodes
+    if not isinstance(tree, Tree) or any(x.shape != expected for x in jax.tree.leaves(tree)):
+        got = jax.tree.map(jnp.shape, tree)
+        raise InputError("drafter", f"must propose a Tree of {expected} arrays, not {got}")
+    return tree
 
 
 def _checked(tree: Tree, rows: Slots, drafter: Drafter, token_count: int) -> tuple[Tree, jax.Array]:
     """The tree under its true root, and its ancestry. Nodes that can't count hang off the root."""
-    expected = len(rows.length), drafter.num_nodes
-    if not isinstance(tree, Tree) or any(x.shape != expected for x in jax.tree.leaves(tree)):
-        got = jax.tree.map(jnp.shape, tree)
-        raise InputError("drafter", f"must propose a Tree of {expected} arrays, not {got}")
     node, max_depth = jnp.arange(drafter.num_nodes), depth_limit(drafter)
     sound = tree.valid.astype(bool) & (tree.parents >= 0) & (tree.parents < node)
     sound &= (tree.tokens >= 0) & (tree.tokens < token_count)
@@ -69,13 +70,14 @@ def verify(
     cache: Cache,
     tree: Tree,
     batch: Batch | None = None,
+    allowed: jax.Array | None = None,
     *,
     force_single_token: bool = False,
 ) -> tuple[Cache, Accepted]:
     """Runs the tree through the model, and commits what plain decoding would have produced.
 
     The old `cache` is donated. With `force_single_token` all the work is done, but only the token
-    after the root is accepted.
+    after the root is accepted. `allowed` is a grammar's mask, as in `choose`.
     """
     batch, token_count = batch or Batch.whole(cache.layout), model.config.token_count
     with jax.named_scope("verify"):
@@ -87,11 +89,12 @@ def verify(
 
         positions = rows.length[:, None] + visible.sum(axis=-1)
         drafted = jnp.where(visible, tree.tokens[:, None], -1)[..., 1:]
-        chosen = choose(logits, rows.sampling, positions, drafted, token_count)
+        chosen = choose(logits, rows.sampling, positions, drafted, token_count, allowed)
         path, count = _accepted_path(tree, visible, chosen, rows, depth_limit(drafter) + 1)
         if force_single_token:
             count = jnp.minimum(count, 1)
         accepted = conclude(rows, logits, chosen, path, count, rows.length + 1, token_count)
+        accepted = dataclasses.replace(accepted, drafted=tree.valid.sum(axis=1) - 1)
 
     with jax.named_scope("commit"):
         request = jnp.arange(len(path))[:, None]

@@ -47,11 +47,12 @@ def prefill(
         raise InputError("prompts", f"the cache takes {layout.slots}, not {len(prompts)}")
     checked = [checked_prompt(prompt, config, layout.context_length) for prompt in prompts]
     each = params_for_each(params, len(checked), config)
-    if any(one.stop for one in each):
-        raise InputError("stop", "stop strings need the Engine; use stop_token_ids")
+    for name in ("stop", "json_schema", "regex", "prompt_logprobs", "n"):
+        if any(getattr(one, name) != getattr(SamplingParams(), name) for one in each):
+            raise InputError(name, "needs the Engine")
     for slot, (ids, one) in enumerate(zip(checked, each, strict=True)):
         limit = length_limit(len(ids), one, layout.context_length)
         request = new_slot(config, layout, one, ids, prompt_length=len(ids), limit=limit)
         cache = _admit(cache, jnp.int32(slot), request)
     width = 1 << (max(map(len, checked)) - 1).bit_length()  # Few widths, so few compilations.
-    return prefill_chunk(model, drafter, cache, Batch.whole(layout), width=width)
+    return prefill_chunk(model, drafter, cache, Batch.whole(layout), width=width)[:2]
