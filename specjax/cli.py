@@ -44,7 +44,16 @@ def _generate(args: argparse.Namespace) -> None:
                 raise EngineError(delta.result.error)
 
 
+def _serve(args: argparse.Namespace) -> None:
+    from specjax_serving.server import serve  # The other commands start without gRPC.
+
+    serve(args)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    commands.find_serving()
+    from specjax_serving import options as serving_options
+
     parser = commands.Parser(prog="specjax", description="Speculative decoding in JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -58,6 +67,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_sampling_flags(generate, max_new_tokens=512)
     commands.add_engine_flags(generate)
     generate.set_defaults(run=_generate)
+
+    serve = choices.add_parser("serve", help="serve gRPC and HTTP")
+    serving_options.add_arguments(serve)
+    serve.set_defaults(run=_serve)
 
     add_eval_commands(choices.add_parser("eval", help="check and measure"))
     return commands.run(parser, argv)

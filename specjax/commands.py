@@ -2,10 +2,12 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from specjax.engine.engine import Engine
@@ -16,6 +18,7 @@ from specjax.loading.source import parse_object
 from specjax.sampling.params import SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+API_KEY_VARIABLE = "SPECJAX_API_KEY"
 
 _ALIASES = {
     "model_path": ["--model"],
@@ -53,7 +56,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -68,14 +71,14 @@ def add_engine_flags(parser: argparse.ArgumentParser, model: str | None = DEFAUL
         )
         if field.name == "model_path":
             how |= {"default": model, "required": model is None}
-        names = _flag(field.name), *_ALIASES.get(field.name, ())
+        names = flag(field.name), *_ALIASES.get(field.name, ())
         group.add_argument(*names, help=field.metadata["help"], **how)
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     group = parser.add_argument_group("sampling")
     for name, how in _SAMPLING_FLAGS.items():
-        group.add_argument(_flag(name), default=defaults.get(name), **how)
+        group.add_argument(flag(name), default=defaults.get(name), **how)
 
 
 def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
@@ -102,11 +105,18 @@ def as_prompt(engine: Engine, text: str) -> Prompt:
     return text
 
 
+def find_serving() -> None:
+    """Makes `specjax_serving` importable from a checkout that was never installed."""
+    if importlib.util.find_spec("specjax_serving") is None:
+        sys.path.append(str(Path(__file__).parents[1] / "serving"))
+
+
 def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     """Calls the chosen command's `run(args)`, and returns the exit status."""
-    args = parser.parse_args(argv)
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("specjax").setLevel(logging.INFO)
+    for package in ("specjax", "specjax_serving"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    args = parser.parse_args(argv)
     try:
         return args.run(args) or 0
     except (InputError, EngineError) as error:

@@ -16,9 +16,9 @@ from specjax import (
     propose,
     verify,
 )
+from specjax.engine.output import accept_length
 from specjax.eval import prompts as default_prompts
 from specjax.eval.compare import first_difference
-from specjax.eval.parity import accept_length
 from specjax.eval.replay import ReplayDrafter
 from specjax.loading.model import empty_model
 from specjax.loading.source import locate

@@ -58,6 +58,10 @@ class Stats:
     compile_seconds: float
     rounds_by_length: dict[int, int]  # How often a round gave a request so many tokens.
 
+    @property
+    def used_pages(self) -> int:
+        return self.pages - self.free_pages - self.cached_pages
+
 
 class Engine:
     """Generates text from one model, for any number of callers on any threads.

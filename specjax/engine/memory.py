@@ -72,7 +72,7 @@ def _workspace(model: Decoder, layout: CacheLayout, nodes: int, chunk: int) -> i
 
 
 def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Budget:
-    device, config = model.mesh.devices.flat[0], model.config
+    device, config = model.device, model.config
     on_cpu, page_size = device.platform == "cpu", options.page_size
     context = options.context_length or config.max_positions
     if context > config.max_positions:

@@ -42,6 +42,11 @@ class Result:
     accept_length: float
 
 
+def accept_length(results: Sequence[Result]) -> float:
+    """Over all the rounds of several requests."""
+    return 1 + sum(r.accepted_drafts for r in results) / max(sum(r.rounds for r in results), 1)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Delta:
     """What one request has gained since its last delta. Its final delta carries the result."""

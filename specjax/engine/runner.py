@@ -53,7 +53,7 @@ class Runner:
         self.executables: dict[Program, jax.stages.Compiled] = {}
         self._force_single_token, self._nodes = force_single_token, drafter.num_nodes
         self._platform, self._vocab_size = (
-            model.mesh.devices.flat[0].platform,
+            model.device.platform,
             model.config.vocab_size,
         )
         self._everywhere = sharding_of(model.mesh, ())

@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from specjax import commands
-from specjax.eval import kernels, parity, round_cost, send_one
+from specjax.eval import kernels, parity, round_cost, send_one, throughput
 from specjax.eval.report import show
 
-_COMMANDS = {"send-one": send_one, "parity": parity, "round-cost": round_cost, "kernels": kernels}
+_COMMANDS = {
+    "send-one": send_one,
+    "parity": parity,
+    "round-cost": round_cost,
+    "kernels": kernels,
+    "throughput": throughput,
+}
 
 
 def _run(module: ModuleType, args: argparse.Namespace) -> int:

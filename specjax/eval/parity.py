@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from specjax import Engine, Result, SamplingParams, commands
+from specjax.engine.output import accept_length
 from specjax.errors import check_int
 from specjax.eval import prompts as default_prompts
 from specjax.eval.compare import Difference, first_difference, tolerance
@@ -23,11 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-prompts", type=int, default=4, help="how many built-in prompts")
     commands.add_sampling_flags(parser, max_new_tokens=64, temperature=0.8, seed=0)
     commands.add_engine_flags(parser)
-
-
-def accept_length(results: Sequence[Result]) -> float:
-    rounds = sum(result.rounds for result in results)
-    return sum(r.accept_length * r.rounds for r in results) / rounds if rounds else 1.0
 
 
 def _row(results: Sequence[Result], differences: Sequence[Difference | None]) -> dict[str, Any]:

@@ -45,7 +45,8 @@ def _cell(value: object) -> Text:
 
 
 def show(report: Report, args: argparse.Namespace) -> None:
-    device = jax.devices()[0].device_kind
+    # A client mustn't claim the GPU that its server is using.
+    device = report.facts.get("device") or jax.devices()[0].device_kind
     if args.json:
         versions = {
             "specjax": specjax.__version__,
@@ -55,7 +56,9 @@ def show(report: Report, args: argparse.Namespace) -> None:
             "flax": flax.__version__,
         }
         settings = {
-            k: v for k, v in vars(args).items() if v is not None and k not in ("run", "json")
+            k: v
+            for k, v in vars(args).items()
+            if v is not None and k not in ("run", "json", "api_key")
         }
         circumstances = {"device": device, "versions": versions, "settings": settings}
         print(json.dumps({**circumstances, **report.facts, "results": report.rows}))

@@ -1,13 +1,17 @@
-"""Streams one answer, and compares speculative with plain decoding on it."""
+"""Streams one answer, and compares speculative with plain decoding on it.
+
+Given a running server, it asks that instead.
+"""
 
 import argparse
+import asyncio
 import dataclasses
 import time
 from typing import Any
 
 from specjax import Engine, Result, SamplingParams, commands
 from specjax.engine.prompts import Prompt
-from specjax.eval import prompts
+from specjax.eval import prompts, targets
 from specjax.eval.compare import first_difference, tolerance
 from specjax.eval.report import Report, engine_facts
 
@@ -23,6 +27,8 @@ HEADINGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", help="default: a paragraph to correct")
+    parser.add_argument("--stream", action="store_true", help="the answer always streams")
+    targets.add_server_flags(parser)
     commands.add_sampling_flags(parser, max_new_tokens=128, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
 
@@ -48,7 +54,23 @@ def _timed(
     }
 
 
+async def _ask_server(args: argparse.Namespace) -> Report:
+    params = commands.sampling_params(args)
+    async with targets.connect(args) as target:
+        timing = await targets.timed(target, args.prompt or prompts.EDITING, params, not args.json)
+    if not args.json:
+        print()
+    row = dataclasses.asdict(timing) | {"tokens_per_s": timing.tokens / timing.latency_s}
+    return Report(
+        headings={key: heading for key, heading in HEADINGS.items() if key != "compile_s"},
+        rows=[{"decoding": target.facts["target"]} | row],
+        facts=target.facts | {"text": timing.text},
+    )
+
+
 def measure(args: argparse.Namespace) -> Report:
+    if targets.names_a_server(args):
+        return asyncio.run(_ask_server(args))
     params = dataclasses.replace(
         commands.sampling_params(args), top_logprobs=args.top_logprobs or 2
     )

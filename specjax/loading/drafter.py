@@ -19,7 +19,7 @@ _DEEPEST_NGRAM = 16
 def _ngram(options: EngineOptions, target: Decoder) -> Drafter:
     steps, matches = options.speculative_num_steps, options.speculative_eagle_topk or 8
     # A GPU verifies eight rows for the price of one. On a CPU each row costs.
-    usual = 4 if target.mesh.devices.flat[0].platform == "cpu" else 8
+    usual = 4 if target.device.platform == "cpu" else 8
     nodes = options.speculative_num_draft_tokens or (steps + 1 if steps else usual)
     steps = min(steps or (nodes if matches == 1 else _DEEPEST_NGRAM), nodes - 1)
     _check_fits(nodes, 1 + steps * matches, steps, matches)

@@ -1,6 +1,7 @@
 """The one decoder behind Llama, Qwen2 and Qwen3."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,11 @@ class Decoder(nnx.Module):
         self.head = (
             None if config.tied_embeddings else weight(dtype, vocab=vocab, embed=config.width)
         )
+
+    @property
+    def device(self) -> Any:
+        """One of the devices that it runs on."""
+        return self.mesh.devices.flat[0]
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """tokens [batch, length] -> float32 logits [batch, length, vocab_size], with no cache."""

@@ -1,0 +1,1 @@
+"""Serves one specjax engine over gRPC and HTTP."""

@@ -1,0 +1,165 @@
+"""A client for the gRPC interface, blocking and asyncio. It doesn't import JAX.
+
+A failed call raises `grpc.RpcError`; the .proto file lists the codes.
+"""
+
+import json
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any, Self, cast
+
+import grpc
+
+from specjax_serving.v1 import specjax_pb2 as pb
+from specjax_serving.v1.specjax_pb2 import SamplingParams
+from specjax_serving.v1.specjax_pb2_grpc import SpecjaxStub
+
+__all__ = ["AsyncClient", "Client", "SamplingParams", "chat"]
+
+type Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | pb.Chat
+
+
+def chat(messages: Sequence[Mapping[str, str]], **template_kwargs: Any) -> pb.Chat:
+    """A prompt of messages, with variables for the chat template."""
+    return pb.Chat(messages=messages, template_kwargs_json=json.dumps(template_kwargs))
+
+
+def _prompt(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if isinstance(prompt, pb.Chat):
+        return {"chat": prompt}
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return {"chat": chat(cast(Sequence[Mapping[str, str]], prompt))}
+    return {"token_ids": {"ids": prompt}}
+
+
+def _request(
+    prompt: Prompt, sampling: SamplingParams | None, request_id: str
+) -> pb.GenerateRequest:
+    return pb.GenerateRequest(request_id=request_id, sampling=sampling, **_prompt(prompt))
+
+
+class _Connection:
+    _library: Any
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        api_key: str | None = None,
+        tls: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        """`address` is host:port. For TLS, pass `grpc.ssl_channel_credentials(...)`."""
+        options = [("grpc.max_receive_message_length", -1)]
+        if tls is None:
+            self._channel = self._library.insecure_channel(address, options)
+        else:
+            self._channel = self._library.secure_channel(address, tls, options)
+        self._stub = SpecjaxStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+    def _call(self, method: str, request: object, timeout: float | None = None) -> Any:
+        return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+
+
+class Client(_Connection):
+    _library = grpc
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        *,
+        request_id: str = "",
+        timeout: float | None = None,
+    ) -> list[pb.Sample]:
+        return list(self._call("Generate", _request(prompt, sampling, request_id), timeout).samples)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        *,
+        request_id: str = "",
+        timeout: float | None = None,
+    ) -> Iterator[pb.Sample]:
+        """Closing the iterator cancels the request."""
+        call = self._call("GenerateStream", _request(prompt, sampling, request_id), timeout)
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def abort(self, request_id: str) -> bool:
+        return self._call("Abort", pb.AbortRequest(request_id=request_id)).found
+
+    def tokenize(self, prompt: str | Sequence[Mapping[str, str]] | pb.Chat) -> list[int]:
+        return list(self._call("Tokenize", pb.TokenizeRequest(**_prompt(prompt))).token_ids)
+
+    def model_info(self) -> pb.ModelInfo:
+        return self._call("GetModelInfo", pb.GetModelInfoRequest())
+
+    def server_info(self) -> pb.ServerInfo:
+        return self._call("GetServerInfo", pb.GetServerInfoRequest())
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Connection):
+    _library = grpc.aio
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        *,
+        request_id: str = "",
+        timeout: float | None = None,
+    ) -> list[pb.Sample]:
+        return list(
+            (await self._call("Generate", _request(prompt, sampling, request_id), timeout)).samples
+        )
+
+    async def stream(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        *,
+        request_id: str = "",
+        timeout: float | None = None,
+    ) -> AsyncIterator[pb.Sample]:
+        """Closing the iterator cancels the request."""
+        call = self._call("GenerateStream", _request(prompt, sampling, request_id), timeout)
+        try:
+            async for sample in call:
+                yield sample
+        finally:
+            call.cancel()
+
+    async def abort(self, request_id: str) -> bool:
+        return (await self._call("Abort", pb.AbortRequest(request_id=request_id))).found
+
+    async def tokenize(self, prompt: str | Sequence[Mapping[str, str]] | pb.Chat) -> list[int]:
+        return list((await self._call("Tokenize", pb.TokenizeRequest(**_prompt(prompt)))).token_ids)
+
+    async def model_info(self) -> pb.ModelInfo:
+        return await self._call("GetModelInfo", pb.GetModelInfoRequest())
+
+    async def server_info(self) -> pb.ServerInfo:
+        return await self._call("GetServerInfo", pb.GetServerInfoRequest())
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,38 @@
+"""What the server says about itself, under the field names of specjax.v1."""
+
+from typing import Any
+
+import specjax
+from specjax_serving.metrics import accept_length
+from specjax_serving.service import Service
+
+
+def model_info(service: Service) -> dict[str, Any]:
+    engine = service.engine
+    return {
+        "name": service.name,
+        "model_path": engine.options.model_path,
+        "dtype": engine.model.dtype.name,
+        "vocab_size": engine.model.config.vocab_size,
+        "context_length": engine.context_length,
+        "eos_token_ids": list(engine.model.config.eos_token_ids),
+        "has_tokenizer": engine.tokenizer is not None,
+        "has_chat_template": bool(engine.tokenizer and engine.tokenizer.chat_template),
+    }
+
+
+async def server_info(service: Service) -> dict[str, Any]:
+    engine, stats = service.engine, await service.stats()
+    return {
+        "version": specjax.__version__,
+        "device": engine.model.device.device_kind,
+        "kernels": engine.model.kernels.name,
+        "drafter": type(engine.drafter).__name__,
+        "draft_nodes": engine.drafter.num_nodes,
+        "max_running_requests": engine.max_running_requests,
+        "max_total_tokens": engine.pool_tokens,
+        "running_requests": stats.running,
+        "waiting_requests": stats.waiting,
+        "used_tokens": stats.used_pages * engine.options.page_size,
+        "accept_length": accept_length(stats),
+    }

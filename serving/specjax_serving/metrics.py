@@ -1,0 +1,86 @@
+"""What /metrics reports."""
+
+from collections.abc import Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from specjax import Result
+from specjax.engine.engine import Stats
+
+_SECONDS = [round(0.001 * 2 ** (i / 2), 4) for i in range(0, 34)]
+
+
+def accept_length(stats: Stats) -> float:
+    rounds = sum(stats.rounds_by_length.values())
+    return (
+        sum(length * n for length, n in stats.rounds_by_length.items()) / rounds if rounds else 1.0
+    )
+
+
+class Metrics:
+    def __init__(self, stats: Stats) -> None:
+        self.stats = stats  # The engine's latest.
+        registry = self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+
+        def histogram(name: str, text: str) -> prometheus.Histogram:
+            return prometheus.Histogram(
+                f"specjax_{name}", text, buckets=_SECONDS, registry=registry
+            )
+
+        def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"specjax_{name}", text, labels, registry=registry)
+
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "From arrival, queueing included."
+        )
+        self._per_token = histogram(
+            "time_per_output_token_seconds", "Each sample's mean, after its first."
+        )
+        self._samples = counter("samples", "Finished samples.", "finish_reason")
+        self._tokens = counter(
+            "tokens", "Of finished samples. Cached ones are prefix-cache hits.", "kind"
+        )
+        self.refusals = counter("refusals", "Requests that were refused.", "reason")
+        registry.register(self)
+
+    def finished(self, result: Result, seconds_after_first_token: float) -> None:
+        self._samples.labels(result.finish_reason).inc()
+        counts = {
+            "prompt": result.prompt_tokens,
+            "cached": result.cached_tokens,
+            "generated": len(result.token_ids),
+            "accepted_draft": result.accepted_drafts,
+            "rejected_draft": result.rejected_drafts,
+        }
+        for kind, count in counts.items():
+            self._tokens.labels(kind).inc(count)
+        if len(result.token_ids) > 1:
+            self._per_token.observe(seconds_after_first_token / (len(result.token_ids) - 1))
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.stats
+        yield GaugeMetricFamily("specjax_waiting_requests", "In the queue.", stats.waiting)
+        yield GaugeMetricFamily("specjax_running_requests", "In the batch.", stats.running)
+        yield GaugeMetricFamily(
+            "specjax_accept_length", "Tokens a round so far.", accept_length(stats)
+        )
+        pages = GaugeMetricFamily("specjax_pages", "Of the KV cache.", labels=["state"])
+        counts = {"used": stats.used_pages, "cached": stats.cached_pages, "free": stats.free_pages}
+        for state, count in counts.items():
+            pages.add_metric([state], count)
+        yield pages
+        yield CounterMetricFamily("specjax_preemptions", "For lack of pages.", stats.preemptions)
+        yield CounterMetricFamily(
+            "specjax_compile_seconds", "Constant once ready.", stats.compile_seconds
+        )
+        text = "Rounds that accepted a node at this depth. Depth 0, the root, counts every round."
+        depths = CounterMetricFamily("specjax_accepted_at_depth", text, labels=["depth"])
+        for depth in range(max(stats.rounds_by_length, default=1)):
+            rounds = sum(n for length, n in stats.rounds_by_length.items() if length > depth)
+            depths.add_metric([str(depth)], rounds)
+        yield depths
+
+    def text(self) -> bytes:
+        return prometheus.generate_latest(self._registry)

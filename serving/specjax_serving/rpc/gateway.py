@@ -1,0 +1,185 @@
+"""The service through which the SMG gateway routes. The gateway does the tokenizing."""
+
+import datetime
+import time
+from typing import Any
+
+from smg_grpc_proto.generated import common_pb2 as common
+from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
+from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerServicer
+
+from specjax import Delta, InputError, SamplingParams
+from specjax_serving import info
+from specjax_serving.rpc.calls import Context, rpc, send, set_fields
+from specjax_serving.service import Service, joined, result_of
+
+_READ = {
+    "request_id",
+    "tokenized",
+    "sampling_params",
+    "return_logprob",
+    "top_logprobs_num",
+    "stream",
+}
+_FOR_THE_GATEWAY = {"skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim"}
+_UNSUPPORTED = ("ebnf_grammar", "structural_tag", "custom_params")
+
+
+def _params(request: pb.GenerateRequest) -> SamplingParams:
+    for name, value in set_fields(request).items():
+        if name not in _READ and (name, value) not in (
+            ("logprob_start_len", -1),
+            ("data_parallel_rank", 0),
+        ):
+            raise InputError(name, "is not supported")
+    given = {
+        k: v for k, v in set_fields(request.sampling_params).items() if k not in _FOR_THE_GATEWAY
+    }
+    for name in given.keys() & _UNSUPPORTED:
+        raise InputError(name, "is not supported")
+    return SamplingParams(
+        seed=given.pop("sampling_seed", None),
+        max_new_tokens=given.pop("max_new_tokens", None),
+        logprobs=request.return_logprob,
+        top_logprobs=request.top_logprobs_num,
+        **given,
+    )
+
+
+def _tokens(delta: Delta, keep_stop_token: bool) -> tuple[list[int], pb.OutputLogProbs | None]:
+    trim = (
+        not keep_stop_token
+        and delta.result is not None
+        and isinstance(delta.result.matched_stop, int)
+    )
+    kept = slice(len(delta.token_ids) - trim)
+    if delta.logprobs is None:
+        return delta.token_ids[kept], None
+    tops = [pb.TopLogProbs(values=t.values(), token_ids=t.keys()) for t in delta.top_logprobs or ()]
+    ids = delta.token_ids[kept]
+    return ids, pb.OutputLogProbs(
+        token_logprobs=delta.logprobs[kept], token_ids=ids, top_logprobs=tops[kept]
+    )
+
+
+def _complete(whole: Delta, keep_stop_token: bool) -> pb.GenerateComplete:
+    result, (ids, logprobs) = result_of(whole), _tokens(whole, keep_stop_token)
+    matched = result.matched_stop
+    return pb.GenerateComplete(
+        index=whole.index,
+        output_ids=ids,
+        output_logprobs=logprobs,
+        finish_reason=result.finish_reason,
+        matched_token_id=matched if isinstance(matched, int) else None,
+        matched_stop_str=matched if isinstance(matched, str) else None,
+        prompt_tokens=result.prompt_tokens,
+        completion_tokens=len(result.token_ids),
+        cached_tokens=result.cached_tokens,
+        spec_accepted_tokens=result.accepted_drafts,
+        spec_draft_tokens=result.accepted_drafts + result.rejected_drafts,
+    )
+
+
+class GatewayServicer(TokenSpeedSchedulerServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @rpc
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        service, params, prompt = self._service, _params(request), list(request.tokenized.input_ids)
+        keep_stop_token = request.sampling_params.no_stop_trim
+
+        async def respond(**part: Any) -> None:
+            await send(service, context, pb.GenerateResponse(request_id=request.request_id, **part))
+
+        async with service.generate([prompt], [params], request_id=request.request_id) as call:
+            history: list[list[Delta]] = [[] for _ in call.prompts]
+            counts = [0] * len(history)
+            async for delta in call.deltas():
+                history[delta.index].append(delta)
+                counts[delta.index] += len(delta.token_ids)
+                if request.stream:
+                    ids, logprobs = _tokens(delta, keep_stop_token)
+                    chunk = pb.GenerateStreamChunk(
+                        index=delta.index,
+                        token_ids=ids,
+                        output_logprobs=logprobs,
+                        prompt_tokens=len(prompt),
+                        completion_tokens=counts[delta.index],
+                    )
+                    await respond(chunk=chunk)
+                if delta.result:
+                    await respond(complete=_complete(joined(history[delta.index]), keep_stop_token))
+
+    @rpc
+    async def HealthCheck(self, request: object, context: Context) -> pb.HealthCheckResponse:
+        problem = self._service.problem
+        return pb.HealthCheckResponse(healthy=problem is None, message=problem or "healthy")
+
+    @rpc
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        found = self._service.abort(request.request_id)
+        return pb.AbortResponse(success=found, message="aborted" if found else "not running")
+
+    @rpc
+    async def GetModelInfo(self, request: object, context: Context) -> pb.GetModelInfoResponse:
+        engine, model = self._service.engine, info.model_info(self._service)
+        return pb.GetModelInfoResponse(
+            model_path=model["model_path"],
+            tokenizer_path=engine.options.tokenizer_path or model["model_path"],
+            served_model_name=model["name"],
+            max_context_length=engine.context_length,
+            max_req_input_len=min(engine.context_length, engine.pool_tokens) - 1,
+            vocab_size=model["vocab_size"],
+            eos_token_ids=model["eos_token_ids"],
+            model_dtype=model["dtype"],
+        )
+
+    @rpc
+    async def GetServerInfo(self, request: object, context: Context) -> pb.GetServerInfoResponse:
+        service, server = self._service, await info.server_info(self._service)
+        return pb.GetServerInfoResponse(
+            server_args={
+                "model_path": service.engine.options.model_path,
+                "served_model_name": service.name,
+            },
+            scheduler_info=server,
+            active_requests=server["running_requests"] + server["waiting_requests"],
+            uptime_seconds=time.time() - service.started,
+            max_total_num_tokens=server["max_total_tokens"],
+            tokenspeed_version=f"specjax {server['version']}",
+            start_time=datetime.datetime.fromtimestamp(service.started, datetime.UTC),
+        )
+
+    @rpc
+    async def GetLoads(self, request: object, context: Context) -> pb.GetLoadsResponse:
+        server = await info.server_info(self._service)
+        running, waiting = server["running_requests"], server["waiting_requests"]
+        usage = server["used_tokens"] / server["max_total_tokens"]
+        load = pb.SchedulerLoad(
+            num_running_reqs=running,
+            num_waiting_reqs=waiting,
+            num_total_reqs=running + waiting,
+            num_used_tokens=server["used_tokens"],
+            max_total_num_tokens=server["max_total_tokens"],
+            max_running_requests=server["max_running_requests"],
+            token_usage=usage,
+            active_token_usage=usage,
+            utilization=running / server["max_running_requests"],
+        )
+        total = pb.AggregateMetrics(
+            total_running_reqs=running,
+            total_waiting_reqs=waiting,
+            total_reqs=running + waiting,
+            avg_token_usage=usage,
+            avg_utilization=load.utilization,
+        )
+        now = datetime.datetime.now(datetime.UTC).isoformat()
+        return pb.GetLoadsResponse(
+            timestamp=now, version=server["version"], dp_rank_count=1, loads=[load], aggregate=total
+        )
+
+    @rpc
+    async def FlushCache(self, request: object, context: Context) -> common.FlushCacheResponse:
+        await self._service.flush_cache()
+        return common.FlushCacheResponse(success=True, message="flushed")

@@ -1,0 +1,231 @@
+"""What both protocols share: limits, the life of a call, health and draining."""
+
+import asyncio
+import contextlib
+import dataclasses
+import hmac
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any
+
+from specjax import Delta, Engine, EngineError, InputError, Result, SamplingParams
+from specjax.engine.engine import Stats
+from specjax.engine.prompts import token_ids
+from specjax.engine.streams import AsyncStream
+from specjax.errors import check_int
+from specjax_serving.errors import (
+    EXPECTED,
+    GenerationError,
+    OverloadedError,
+    UnavailableError,
+    status_of,
+)
+from specjax_serving.metrics import Metrics
+from specjax_serving.options import ServerOptions
+
+logger = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 0.5
+
+
+def joined(deltas: Sequence[Delta]) -> Delta:
+    """Consecutive deltas of one sample, as one."""
+    if len(deltas) == 1:
+        return deltas[0]
+    lists: dict[str, Any] = {
+        name: [item for delta in deltas for item in getattr(delta, name)]
+        for name in ("token_ids", "logprobs", "top_logprobs")
+        if getattr(deltas[0], name) is not None
+    }
+    text = "".join(delta.text for delta in deltas)
+    return dataclasses.replace(deltas[0], text=text, result=deltas[-1].result, **lists)
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """One client's samples. Sample i belongs to `prompts[i]`."""
+
+    stream: AsyncStream
+    prompts: list[list[int]]
+    arrived: float
+    metrics: Metrics
+    interval: int
+    edit: Callable[[Delta], Delta] | None = None  # Applied to each delta as it arrives.
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """Joins what has piled up, so a slow reader gets fewer messages and delays nobody."""
+        held: dict[int, list[Delta]] = {}
+        started: dict[int, float] = {}
+        due: dict[int, None] = {}
+        async for delta in self.stream:
+            delta = self.edit(delta) if self.edit else delta
+            index, result = delta.index, delta.result
+            held.setdefault(index, []).append(delta)
+            if (
+                index not in started
+                or result
+                or sum(len(d.token_ids) for d in held[index]) >= self.interval
+            ):
+                due[index] = None
+            if index not in started:
+                started[index] = time.monotonic()
+                if delta.token_ids:
+                    self.metrics.first_token.observe(started[index] - self.arrived)
+            if result:
+                self.metrics.finished(result, time.monotonic() - started[index])
+                if result.error:
+                    raise GenerationError(result.error)
+            if not self.stream.ready():
+                for index in due:
+                    yield joined(held.pop(index))
+                due.clear()
+
+    async def whole(self) -> list[Delta]:
+        """Each sample as one delta, which therefore has its result."""
+        parts: list[list[Delta]] = [[] for _ in self.prompts]
+        async for delta in self.deltas():
+            parts[delta.index].append(delta)
+        return [joined(deltas) for deltas in parts]
+
+
+def result_of(delta: Delta) -> Result:
+    assert delta.result is not None
+    return delta.result
+
+
+class Service:
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+        self.engine, self.options = engine, options
+        self.name = options.served_model_name or engine.options.model_path
+        self.metrics, self.started = Metrics(engine.stats()), time.time()
+        self.fault: str | None = None
+        self.draining = False
+        self._calls: dict[object, Call | None] = {}  # By request id; None while it is tokenized.
+        self._samples = 0
+
+    @property
+    def problem(self) -> str | None:
+        """Why the server is not healthy."""
+        return self.fault or ("the server is shutting down" if self.draining else None)
+
+    def authorized(self, header: str | None) -> bool:
+        if self.options.api_key is None:
+            return True
+        scheme, _, key = (header or "").partition(" ")
+        given, expected = (k.encode(errors="replace") for k in (key, self.options.api_key))
+        return scheme.lower() == "bearer" and hmac.compare_digest(given, expected)
+
+    async def tokenize(
+        self, prompts: Sequence[object], variables: Mapping[str, Any] | None = None
+    ) -> list[list[int]]:
+        tokenizer = self.engine.tokenizer
+        return await asyncio.to_thread(
+            lambda: [token_ids(p, tokenizer, variables) for p in prompts]
+        )
+
+    @contextlib.asynccontextmanager
+    async def generate(
+        self,
+        prompts: Sequence[object],
+        params: Sequence[SamplingParams],
+        variables: Mapping[str, Any] | None = None,
+        request_id: str | None = None,
+    ) -> AsyncIterator[Call]:
+        """Runs each prompt with its params. However the block is left, the samples are freed."""
+        arrived, key, samples = time.monotonic(), request_id or object(), sum(p.n for p in params)
+        try:
+            self._check(params, samples, key)
+        except EXPECTED as error:
+            self.metrics.refusals.labels(status_of(error).name).inc()
+            raise
+        self._calls[key] = None
+        self._samples += samples
+        try:
+            ids = await self.tokenize(prompts, variables)
+            with await self.engine.start(ids, params) as stream:
+                if self.fault:
+                    raise UnavailableError(self.fault)
+                each = [
+                    prompt for prompt, one in zip(ids, params, strict=True) for _ in range(one.n)
+                ]
+                call = self._calls[key] = Call(
+                    stream, each, arrived, self.metrics, self.options.stream_interval
+                )
+                yield call
+        finally:
+            del self._calls[key]
+            self._samples -= samples
+
+    def _check(self, params: Sequence[SamplingParams], samples: int, key: object) -> None:
+        limits = self.options
+        if not params:
+            raise InputError("prompt", "is empty")
+        for one in params:
+            check_int("n", one.n, 1, limits.max_n)
+            if len(one.stop) > limits.max_stop_strings or any(
+                len(s) > limits.max_stop_length for s in one.stop
+            ):
+                most = f"{limits.max_stop_strings} strings of {limits.max_stop_length} characters"
+                raise InputError("stop", f"takes at most {most}")
+            for name in ("json_schema", "regex"):
+                if (
+                    len((getattr(one, name) or "").encode(errors="replace"))
+                    > limits.max_schema_bytes
+                ):
+                    raise InputError(name, f"is larger than {limits.max_schema_bytes} bytes")
+        if samples > limits.max_queued_requests:
+            raise InputError("prompt", f"asks for more than {limits.max_queued_requests} samples")
+        if key in self._calls:
+            raise InputError("request_id", f"{key!r} is already running")
+        if self.problem:
+            raise UnavailableError(self.problem)
+        if self._samples + samples > limits.max_queued_requests:
+            raise OverloadedError(f"the queue is full at {limits.max_queued_requests} requests")
+
+    def abort(self, request_id: str) -> bool:
+        if call := self._calls.get(request_id):
+            call.stream.abort()
+        return call is not None
+
+    async def flush_cache(self) -> None:
+        if self.fault:
+            raise UnavailableError(self.fault)
+        await asyncio.to_thread(self.engine.flush_cache)
+
+    async def stats(self) -> Stats:
+        """Fresh if the engine answers soon, and otherwise the last that it gave."""
+        with contextlib.suppress(TimeoutError, EngineError):
+            self.metrics.stats = await asyncio.wait_for(
+                self.engine.stats_async(), 2 * _PROBE_SECONDS
+            )
+        return self.metrics.stats
+
+    async def watch(self) -> None:
+        """Asks the engine's loop for a sign of life, which it gives between two steps."""
+        while True:
+            try:
+                await asyncio.wait_for(self.engine.stats_async(), self.options.watchdog_timeout)
+                self.fault = None
+            except TimeoutError:
+                self._fail(f"the engine has made no progress for {self.options.watchdog_timeout} s")
+            except (EngineError, InputError) as error:
+                self._fail(str(error), error.__cause__)
+                return
+            await asyncio.sleep(_PROBE_SECONDS)
+
+    async def drain(self) -> None:
+        """Refuses new calls, and gives those under way `drain_timeout` to finish."""
+        self.draining, deadline = True, time.monotonic() + self.options.drain_timeout
+        while self._calls and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        self._end_calls("the server shut down before this request finished")
+
+    def _fail(self, fault: str, cause: BaseException | None = None) -> None:
+        logger.error("Unhealthy: %s.", fault, exc_info=cause)
+        self.fault = fault
+        self._end_calls(fault)
+
+    def _end_calls(self, why: str) -> None:
+        for call in filter(None, self._calls.values()):
+            call.stream.fail(UnavailableError(why))

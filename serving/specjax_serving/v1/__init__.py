@@ -1,0 +1,1 @@
+"""Stubs generated from serving/proto by serving/make_stubs."""

@@ -1,0 +1,108 @@
+"""Measures tokens a second and latency by concurrency, in process or against a server.
+
+Prompts are random token ids, the same for every target, and each answer runs to its full length.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import time
+from typing import Any
+
+import numpy as np
+
+from specjax import SamplingParams, commands
+from specjax.errors import check_int
+from specjax.eval import targets
+from specjax.eval.report import Report
+
+_TOKEN_IDS = 10, 250  # Ordinary tokens in any vocabulary.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument(
+        "--num-prompts", type=int, help="for each level; default: 2 a client, at least 4"
+    )
+    parser.add_argument("--input-len", type=int, default=128, help="tokens in each prompt")
+    parser.add_argument(
+        "--shared-prefix", type=int, default=0, help="of those, the ones that all share"
+    )
+    targets.add_server_flags(parser)
+    commands.add_sampling_flags(parser, max_new_tokens=256, temperature=0.0, seed=0)
+    commands.add_engine_flags(parser)
+
+
+def _prompts(args: argparse.Namespace, salt: int, count: int) -> list[list[int]]:
+    def draw(seed: list[int], *shape: int) -> Any:
+        return (
+            np.random.default_rng([args.seed % 2**64, *seed]).integers(*_TOKEN_IDS, shape).tolist()
+        )
+
+    prefix, own = draw([0], args.shared_prefix), args.input_len - args.shared_prefix
+    return [prefix + rest for rest in draw([1, salt, args.input_len], count, own)]
+
+
+async def _run(
+    target: targets.Target, prompts: list[list[int]], params: SamplingParams, clients: int
+) -> dict[str, Any]:
+    waiting = iter(prompts)
+
+    async def client() -> list[targets.Timing]:
+        return [await targets.timed(target, prompt, params) for prompt in waiting]
+
+    start = time.perf_counter()
+    timings = [t for own in await asyncio.gather(*(client() for _ in range(clients))) for t in own]
+    seconds, tokens = time.perf_counter() - start, sum(t.tokens for t in timings)
+    row: dict[str, Any] = {
+        "concurrency": clients,
+        "requests": len(timings),
+        "tokens": tokens,
+        "tokens_per_s": tokens / seconds,
+    }
+    lengths = [t.accept_length for t in timings if t.accept_length]
+    row["accept_length"] = float(np.mean(lengths)) if lengths else None
+    series = {
+        "first_token": [t.first_token_s for t in timings],
+        "per_token": [(t.latency_s - t.first_token_s) / max(t.tokens - 1, 1) for t in timings],
+        "latency": [t.latency_s for t in timings],
+    }
+    for name, values in series.items():
+        row |= {f"{name}_p{p}_ms": float(np.percentile(values, p)) * 1e3 for p in (50, 90, 99)}
+    return row
+
+
+async def _measure(args: argparse.Namespace) -> Report:
+    args.ignore_eos = not (args.json_schema or args.regex)
+    params, rows = commands.sampling_params(args), []
+    check_int("shared_prefix", args.shared_prefix, 0, check_int("input_len", args.input_len, 1))
+    levels = [check_int("concurrency", level, 1) for level in args.concurrency]
+    if args.num_prompts is not None:
+        check_int("num_prompts", args.num_prompts, 1)
+    async with targets.connect(args) as target:
+        for clients in levels:
+            # Warms connections, executables and any shared prefix, with prompts of its own.
+            brief = dataclasses.replace(params, max_new_tokens=8, min_new_tokens=0)
+            await _run(target, _prompts(args, 2 * clients + 1, clients), brief, clients)
+            prompts = _prompts(args, 2 * clients, args.num_prompts or max(4, 2 * clients))
+            rows.append(await _run(target, prompts, params, clients))
+    return Report(
+        headings={
+            "concurrency": "Concurrency",
+            "tokens_per_s": "Tokens/s",
+            "accept_length": "Acc Length",
+            "first_token_p50_ms": "First token p50 (ms)",
+            "first_token_p99_ms": "p99",
+            "per_token_p50_ms": "Per token p50 (ms)",
+            "per_token_p99_ms": "p99",
+            "latency_p50_ms": "Latency p50 (ms)",
+            "latency_p99_ms": "p99",
+        },
+        rows=rows,
+        notes=[f"Target: {target.facts['target']}."],
+        facts=target.facts,
+    )
+
+
+def measure(args: argparse.Namespace) -> Report:
+    return asyncio.run(_measure(args))
