@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.attention.inputs import hopper_obstacle
 from pallas_kernels.matmul import reference as matmul_reference
 from pallas_kernels.norm import reference as norm_reference
 
@@ -71,11 +72,7 @@ def _hopper_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: in
         return f"the device is {device.device_kind}, not an H100 or H200"
     if jnp.dtype(dtype).itemsize != 2:
         return f"they take bfloat16 or float16, not {jnp.dtype(dtype).name}"
-    if head_dim not in (64, 128):
-        return f"they take heads of size 64 or 128, not {head_dim}"
-    if page_size < 8 or page_size & (page_size - 1):
-        return f"they take a page_size that is a power of two from 8 up, not {page_size}"
-    return None
+    return hopper_obstacle(head_dim, page_size)
 
 
 def select(name: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Kernels:

@@ -15,8 +15,6 @@ from specjax.loading.source import decode_text
 
 
 def _prompt_text(args: argparse.Namespace) -> str:
-    if args.text is not None and args.prompt is not None:
-        raise InputError("prompt", "was given twice")
     text = args.prompt if args.text is None else args.text
     if text == "-" or (text is None and not sys.stdin.isatty()):
         text = decode_text("prompt", sys.stdin.buffer.read()).replace("\r\n", "\n")
@@ -27,6 +25,8 @@ def _prompt_text(args: argparse.Namespace) -> str:
 
 def _generate(args: argparse.Namespace) -> None:
     params = commands.sampling_params(args)
+    if sum(x is not None for x in (args.text, args.prompt, args.token_ids)) > 1:
+        raise InputError("prompt", "was given twice")
     text = None if args.token_ids else _prompt_text(args)
     with Engine(**commands.engine_options(args)) as engine:
         prompt: Prompt = args.token_ids

@@ -49,8 +49,8 @@ def grow_vocabulary(folder, rows, scale):
 
 
 def thinking_copy(tmp_path):
-    """The tiny Qwen3 with `<think>` and `</think>` as tokens 300 and 301."""
-    folder = grow_vocabulary(copy_of("qwen3", tmp_path, vocab_size=302), 302, -1)
+    """The tiny Qwen3 with `<think>` and `</think>` as tokens 300 and 301, then padding."""
+    folder = grow_vocabulary(copy_of("qwen3", tmp_path, vocab_size=320), 320, -1)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import specjax.step.round
-from specjax import SamplingParams, load_tokenizer
+from specjax import EngineError, SamplingParams, load_tokenizer
 from specjax.cli import main
 from specjax.eval.compare import first_difference
 from tests import oracle
@@ -72,15 +72,16 @@ def test_parity_catches_a_prefix_short_by_the_draft_count(capsys, monkeypatch):
     assert "FIRST DIFFERENCE: NgramDrafter, greedy, prompt 0, token 1: " in capsys.readouterr().out
 
 
-def test_a_flip_is_a_near_tie_only_within_the_tolerance(engine):
-    params = dataclasses.replace(GREEDY, max_new_tokens=2, top_logprobs=2)
+@pytest.mark.parametrize(("gap", "near_tie"), [(2e-4, True), (5e-3, False)])
+def test_a_flip_is_a_near_tie_only_within_the_tolerance(engine, gap, near_tie):
+    logits = oracle.next_logits([5])
+    bias = {9: logits.max() - logits[9] - gap}  # The tie exists only after the processors.
+    params = dataclasses.replace(GREEDY, max_new_tokens=1, logit_bias=bias)
     (plain,) = engine.generate([[5]], params)
-    (_, best), (runner_up, second) = plain.top_logprobs[1].items()
-    flipped = dataclasses.replace(plain, token_ids=[plain.token_ids[0], runner_up])
-    verdicts = [
-        first_difference(plain, flipped, params, x * (best - second)) for x in (0, 0.9, 1.1)
-    ]
-    assert [(v.position, v.near_tie) for v in verdicts] == [(1, False), (1, False), (1, True)]
+    flipped = dataclasses.replace(plain, token_ids=[9])
+    assert first_difference(engine.model, [5], params, plain, flipped).near_tie == near_tie
+    with pytest.raises(EngineError, match="plain decoding failed"):
+        first_difference(engine.model, [5], params, dataclasses.replace(plain, error="NaN"), plain)
 
 
 def test_round_cost_and_kernels_report_against_the_floor(capsys):

@@ -66,14 +66,25 @@ def test_a_stream_that_nobody_reads_is_aborted(engine):
     assert_idle(engine)
 
     async def cancel():
-        task = asyncio.create_task(engine.generate_async([[5]] * 50, ENDLESS))
+        stream = engine.stream_async([[5]] * 50, ENDLESS)
+
+        async def read():
+            return [delta async for delta in stream]
+
+        task = asyncio.create_task(read())
+        await asyncio.sleep(0)
         while not engine.stats().waiting:
             await asyncio.sleep(0)
         task.cancel()
         await asyncio.wait([task])
+        assert_idle(engine)
 
     asyncio.run(cancel())
-    assert_idle(engine)
+
+
+def test_a_stop_string_may_spell_a_control_token(engine):
+    (result,) = engine.generate([[5]], SamplingParams(stop="<|turn|>", logit_bias={2: 100}))
+    assert (result.token_ids, result.text, result.finish_reason) == ([2], "", "stop")
 
 
 def test_a_repeated_prefix_is_reused_and_changes_nothing(engine):

@@ -198,12 +198,15 @@ def test_nan_logits_fail_that_request_alone(tmp_path):
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][299] = np.nan
     save_file(tensors, folder / "model.safetensors")
-    with tiny_engine(folder) as engine:
-        broken, sound = engine.generate([[5, 299, 6], PROMPT], GREEDY)
+    prompt = random_prompt(1, 16)  # One whole page, which the broken request computes first.
+    with tiny_engine(folder, drafter=ScriptedDrafter(4)) as engine:
+        load_scripts(engine, {0: ([299] * 30, PERFECT)})  # Every draft is broken too.
+        broken, sound = engine.generate([[*prompt, 299, 6], [*prompt, 5]], GREEDY)
         assert_idle(engine)
     assert (broken.finish_reason, broken.token_ids) == ("abort", [])
     assert "not finite" in broken.error
-    assert_matches(sound, oracle.decode(PROMPT, GREEDY))
+    assert sound.cached_tokens == 16
+    assert_matches(sound, oracle.decode([*prompt, 5], GREEDY))
 
 
 def padded_copy(tmp_path, rows):

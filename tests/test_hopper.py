@@ -18,7 +18,6 @@ from specjax import (
 )
 from specjax.engine.output import accept_length
 from specjax.eval import prompts as default_prompts
-from specjax.eval.compare import first_difference
 from specjax.eval.replay import ReplayDrafter
 from specjax.loading.model import empty_model
 from specjax.loading.source import locate
@@ -76,9 +75,9 @@ def mixed_params(count, tokens):
     return [SamplingParams(seed=i, **shared, **kinds[i % len(kinds)]) for i in range(count)]
 
 
-def assert_same_bits(name, plain, results, params):
-    for expected, result, one in zip(plain, results, params, strict=True):
-        assert first_difference(expected, result, one, 0.0) is None, name
+def assert_same_bits(name, plain, results):
+    for expected, result in zip(plain, results, strict=True):
+        assert (result.token_ids, result.logprobs) == (expected.token_ids, expected.logprobs), name
         assert result.top_logprobs == expected.top_logprobs, name
     tokens = sum(len(result.token_ids) for result in results)
     print(f"{name}: {tokens} tokens the same, accept length {accept_length(results):.2f}")
@@ -138,7 +137,7 @@ def test_the_promise(path, options, draft):
     for name, stream in streams.items():
         ended = {delta.index: delta.result for delta in stream if delta.result}
         results = [ended[i] for i in range(len(prompts))]
-        assert_same_bits(name, plain, results, params)
+        assert_same_bits(name, plain, results)
         assert "replayed" not in name or accept_length(results) >= 3
         assert "preempted" not in name or engines[name].stats().preemptions
         engines[name].close()
@@ -161,7 +160,6 @@ def test_a_model_drafting_for_itself_is_always_right(dtype):
         "standalone chain",
         engine.sibling(speculative_algorithm="NONE").generate(prompts, params),
         results,
-        params,
     )
     assert accept_length(results) == 4
 

@@ -119,3 +119,23 @@ def test_dummy_weights_are_random_and_repeatable():
     first, second = (load_model(TINY, load_format="dummy") for _ in range(2))
     jax.tree.map(np.testing.assert_array_equal, first, second)
     assert not np.array_equal(first.layers[0].mlp.up[...], first.layers[1].mlp.up[...])
+
+
+def test_a_stored_head_that_differs_is_used_although_the_config_ties_it(tmp_path):
+    model = load_model(copy_of("qwen3", tmp_path, tie_word_embeddings=True))
+    jax.tree.map(np.testing.assert_array_equal, model, load_model(TINY))
+
+
+def test_rope_overrides_work_in_either_spelling(caplog):
+    assert read_config(TINY, {"rope_theta": 1e6}, None).rope.theta == 1e6
+    rope = read_config(TINY, {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, None).rope
+    assert (rope.kind, rope.theta, caplog.text) == ("yarn", 5000, "")
+    read_config(TINY, {"rope_thta": 1e6}, None)
+    assert "'rope_thta' changes nothing" in caplog.text
+
+
+def test_tokens_listed_only_in_the_tokenizer_config_are_known(tmp_path):
+    file = copy_of("qwen3", tmp_path) / "tokenizer_config.json"
+    listed = {"added_tokens_decoder": {"300": {"content": "<think>", "special": False}}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | listed))
+    assert load_tokenizer(file.parent).encode("<think>") == [300]

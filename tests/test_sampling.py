@@ -128,6 +128,7 @@ def test_an_unseeded_request_reports_a_seed_that_repeats_it(engine):
         "stop": ["", [1], 5],
         "stop_token_ids": [[-1], "1", 3],
         "ignore_eos": ["no"],
+        "max_tokens": [3],
         "seed": [1.5, 2**64],
         "logprobs": [5],
         "top_logprobs": [21, -1],

@@ -80,6 +80,9 @@ class Sealed:
     def copy_to_host_async(self):
         self.value.copy_to_host_async()
 
+    def block_until_ready(self):
+        self._waits(self._step)
+
     def __array__(self, *_, **__):
         self._waits(self._step)
         return np.asarray(self.value)

@@ -74,3 +74,21 @@ def test_a_template_runs_in_a_sandbox():
     tokenizer.chat_template = "{{ messages.__class__.__mro__ }}"
     with pytest.raises(InputError, match="unsafe"):
         tokenizer.encode_chat([{"role": "user", "content": "x"}])
+
+
+@pytest.mark.parametrize("start", ["a 跳过", "a 🦊\n"])
+def test_a_prompt_that_ends_in_bytes_keeps_the_next_space(tokenizer, start):
+    ids, prompt = tokenizer.encode(start + " the dog"), tokenizer.encode(start)
+    assert "".join(deltas(tokenizer, ids[len(prompt) :], 1, prompt=prompt)[0]) == " the dog"
+    cut = "".join(deltas(tokenizer, tokenizer.encode("跳过")[:-2], 1)[0])
+    assert cut == "跳\ufffd"
+
+
+def test_a_control_token_split_over_content_parts_stays_text():
+    parts = [{"type": "text", "text": text} for text in ("<|tu", "rn|>")]
+    assert load_tokenizer(TINY).encode_chat([{"role": "user", "content": parts}]).count(2) == 2
+
+
+def test_token_bytes_spell_the_text(tokenizer):
+    spelt = b"".join(map(tokenizer.token_bytes, tokenizer.encode(TEXT + "\xad\x7f")))
+    assert spelt.decode().removeprefix("<s> ") == TEXT + "\xad\x7f"

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 
 @jax.tree_util.register_dataclass
@@ -39,3 +40,23 @@ class Branches:
 
     visible: jax.Array  # bool [batch, tokens, keys]
     earlier: jax.Array | None = None  # [batch, 2, kv_heads, keys - tokens, head_dim]
+
+
+def hopper_obstacle(head_dim: int, page_size: int) -> str | None:
+    """Why the Hopper kernels can't take these sizes, if they can't."""
+    if head_dim not in (64, 128):
+        return f"they take heads of size 64 or 128, not {head_dim}"
+    if page_size < 8 or page_size & (page_size - 1):
+        return f"they take a page_size that is a power of two from 8 up, not {page_size}"
+    return None
+
+
+def contain(kv: jax.Array) -> jax.Array:
+    """Moves what isn't finite in kv [batch, 2, ...] from the values to the keys.
+
+    A hidden key is masked by selection, but its value only by a zero weight, and zero times NaN is
+    NaN. This way a broken token harms exactly those who see it.
+    """
+    sound = jnp.isfinite(kv).all(axis=(1, -1), keepdims=True)
+    is_key = jnp.arange(2).reshape(2, 1, 1, 1) == 0
+    return jnp.where(sound, kv, jnp.where(is_key, jnp.nan, 0).astype(kv.dtype))

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.inputs import Branches, Past, Rotary
+from pallas_kernels.attention.inputs import Branches, Past, Rotary, contain
 from pallas_kernels.norm.reference import rms_norm
 
 _KEYS_A_STEP = 128
@@ -81,7 +81,7 @@ def attention(
 
     zeros = jnp.zeros((batch, kv_heads, q.shape[3], tokens))
     # New keys go first: every token sees itself, so the maximum is real from the start.
-    state = _attend((zeros + _MASKED, zeros, zeros[..., None]), q, kv, visible)
+    state = _attend((zeros + _MASKED, zeros, zeros[..., None]), q, contain(kv), visible)
     _, total, out = state if past is None else _attend_past(state, q, past)
     out = (out / total[..., None]).transpose(0, 3, 1, 2, 4).reshape(batch * tokens, -1)
     return jnp.pad(out.astype(qkv.dtype), ((0, len(qkv) - len(out)), (0, 0))), new_kv

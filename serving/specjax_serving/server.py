@@ -93,6 +93,13 @@ async def _serve_until_signalled(engine: Engine, options: ServerOptions) -> Serv
     return running.service
 
 
+def make_responsive() -> None:
+    """The engine's thread must get Python's lock back promptly, or the device runs dry."""
+    sys.setswitchinterval(2e-4)
+    gc.collect()
+    gc.freeze()  # Walking what tracing left behind would hold the lock for many rounds.
+
+
 def serve(args: argparse.Namespace) -> None:
     options = server_options(args)
     _tls(options)  # Loading takes minutes, so first find what would fail after it.
@@ -107,11 +114,7 @@ def serve(args: argparse.Namespace) -> None:
 
     engine = Engine(**commands.engine_options(args))
     engine.warm_up()
-    # The engine's thread must get Python's lock back promptly, or the device runs dry. A full
-    # collection of what tracing left behind would hold it for many rounds.
-    sys.setswitchinterval(2e-4)
-    gc.collect()
-    gc.freeze()
+    make_responsive()
     if asyncio.run(_serve_until_signalled(engine, options)).fault:
         os._exit(1)  # A stalled thread can't be joined.
     engine.close()

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from pallas_kernels.attention.inputs import hopper_obstacle
 from specjax.drafters import Drafter
 from specjax.drafters.base import depth_limit
 from specjax.engine.compiling import use_persistent_cache
@@ -92,9 +93,15 @@ class Engine:
         """Another engine on the same weights, with a cache of its own and some options changed."""
         for name in changes.keys() & _BAKED_INTO_THE_MODEL:
             raise InputError(name, "can't differ between engines that share weights")
+        settings = vars(self.options)
+        if drafter is not None:
+            settings = {k: v for k, v in settings.items() if not k.startswith("speculative_")}
+        elif not any(name.startswith("speculative_") for name in changes):
+            drafter = self._users_drafter
         other = Engine.__new__(Engine)
-        settings = EngineOptions.from_keywords(**vars(self.options) | changes)
-        other._start(settings, self.model, self.tokenizer, drafter)
+        other._start(
+            EngineOptions.from_keywords(**settings | changes), self.model, self.tokenizer, drafter
+        )
         return other
 
     def _start(
@@ -104,6 +111,11 @@ class Engine:
         tokenizer: Tokenizer | None,
         drafter: Drafter | None,
     ) -> None:
+        self._users_drafter = drafter
+        if model.kernels.name == "hopper" and (
+            problem := hopper_obstacle(model.config.head_dim, options.page_size)
+        ):
+            raise InputError("page_size", f"the hopper kernels can't run: {problem}")
         if drafter is None:
             drafter = build_drafter(options, model, tokenizer)
         elif options.speculative_algorithm != "AUTO" or options.speculative_draft_model_path:
@@ -187,8 +199,7 @@ class Engine:
         config, items = self.model.config, each_prompt(prompts)
         prepared: list[tuple[Request, Output, Constraint | None]] = []
         for index, one in enumerate(params_for_each(params, len(items), config)):
-            if one.stop and not self.tokenizer:
-                raise InputError("stop", "this model has no tokenizer.json; use stop_token_ids")
+            one = _with_control_stops(one, self.tokenizer)
             ids = checked_prompt(
                 token_ids(items[index], self.tokenizer), config, self.context_length
             )
@@ -208,6 +219,16 @@ class Engine:
                 request = Request(list(ids), limit, run_whole_prompt=one.prompt_logprobs)
                 prepared.append((request, output, constraint.copy() if constraint else None))
         return prepared
+
+
+def _with_control_stops(params: SamplingParams, tokenizer: Tokenizer | None) -> SamplingParams:
+    """Control tokens never reach the text, so a stop string that spells one stops by its id."""
+    if not params.stop:
+        return params
+    if tokenizer is None:
+        raise InputError("stop", "this model has no tokenizer.json; use stop_token_ids")
+    ids = [token for token in map(tokenizer.control_id, params.stop) if token is not None]
+    return dataclasses.replace(params, stop_token_ids=[*params.stop_token_ids, *ids])
 
 
 def _results(deltas: Iterable[Delta]) -> list[Result]:

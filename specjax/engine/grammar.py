@@ -43,7 +43,7 @@ class Constraint:
         backup = self._matcher.deep_copy() if children[0] else None
 
         def visit(node: int) -> None:
-            masks[node] = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+            masks[node] = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, masks.shape[1])
             valid[node] = not self._matcher.is_error()
             for child in children[node]:
                 word, bit = divmod(tokens[child], 32)
@@ -116,7 +116,7 @@ class Grammars:
         marks, last = self._tokenizer.thinking_ids, self._tokenizer.last_thinking_mark(prompt)
         if marks is None or last == marks[1]:
             return grammar
-        thought = rf"/(?s:.*)/ <[{marks[1]}]> /\s{{0,4}}/"
+        thought = rf"/(?s:.*)/ <[{marks[1]}]> /\n{{0,2}}/"
         (answer,) = json.loads(grammar)["grammars"]
         start = f"start: {thought if last else f'(<[{marks[0]}]> {thought})?'} @answer"
         return json.dumps({"grammars": [{"lark_grammar": start}, answer | {"name": "answer"}]})

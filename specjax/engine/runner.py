@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
@@ -23,6 +24,8 @@ from specjax.step.commit import Accepted
 from specjax.step.prefill import prefill_chunk
 from specjax.step.round import propose, verify
 from specjax.step.score import TILE, score
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Runner:
         """Compiles those of `programs` that aren't compiled yet."""
         jobs = {p: functools.partial(self._lower, p) for p in programs if p not in self.executables}
         if jobs:
+            logger.info("Compiling %d step%s.", len(jobs), "s" * (len(jobs) > 1))
             start = time.perf_counter()
             self.executables |= compile_all(jobs, self._platform)
             self.compile_seconds += time.perf_counter() - start

@@ -121,7 +121,17 @@ class AsyncStream(_Requests):
     async def __anext__(self) -> Delta:
         if not self._open:
             raise StopAsyncIteration
-        return self._deliver(await self._events.get())
+        try:
+            return self._deliver(await self._events.get())
+        except asyncio.CancelledError:
+            self.abort()
+            raise
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.abort()
 
     def ready(self) -> bool:
         """Whether the next delta has arrived already."""

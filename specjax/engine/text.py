@@ -1,11 +1,20 @@
 """Turns tokens into text as they come, one at a time, so that their grouping can't matter."""
 
+import itertools
 from collections.abc import Sequence
 
 from specjax.loading.tokenizer import Tokenizer
 
 _PARTIAL = "\ufffd"  # What the first bytes of a character decode to.
-_CONTEXT = 4
+
+
+def _whole_characters(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[int]:
+    """The prompt's last few tokens, cut between characters."""
+    for end, size in itertools.product(range(len(prompt), len(prompt) - 4, -1), range(4, 8)):
+        tokens = list(prompt[max(end - size, 0) : max(end, 0)])
+        if _PARTIAL not in tokenizer.decode(tokens):
+            return tokens
+    return []
 
 
 class TextBuilder:
@@ -15,9 +24,7 @@ class TextBuilder:
         self._tokenizer, self._stop = tokenizer, stop
         self._longest_stop = max(map(len, stop), default=0)
         # A token's text can depend on those before it, so a few are decoded again each time.
-        self._settled, self._open = list(prompt[-_CONTEXT:]), list[int]()
-        while tokenizer.decode(self._settled).endswith(_PARTIAL):
-            self._settled.pop()
+        self._settled, self._open = _whole_characters(tokenizer, prompt), list[int]()
         self._held = ""  # Whole characters that `take` hasn't returned.
         self._partial = ""  # The text of the open tokens.
 
@@ -25,7 +32,11 @@ class TextBuilder:
         """Adds a token. If that completes a stop string, cuts the text there and returns it."""
         self._open.append(token)
         before = self._tokenizer.decode(self._settled)
-        added = self._tokenizer.decode(self._settled + self._open)[len(before) :]
+        both = self._tokenizer.decode(self._settled + self._open)
+        # Some decoders give up on a whole run of bytes when its end is unfinished.
+        added = (
+            both[len(before) :] if both.startswith(before) else self._tokenizer.decode(self._open)
+        )
         known = len(self._held) + len(self._partial.rstrip(_PARTIAL))
         text = self._held + added.rstrip(_PARTIAL)
         if added.endswith(_PARTIAL):

@@ -1,14 +1,18 @@
 """Finds where two runs of one request part, and tells a fault from rounding."""
 
 import dataclasses
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax import Result, SamplingParams
+from specjax import EngineError, Result, SamplingParams
 from specjax.models.decoder import Decoder
-from specjax.sampling.noise import gumbel
-from specjax.sampling.state import seed_words
+from specjax.sampling.choose import choose
+from specjax.sampling.state import request_sampling
+
+_NUDGES = np.geomspace(1e-6, 100, 81, dtype=np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,33 +29,59 @@ def tolerance(model: Decoder) -> float:
     return 1e-3 if model.dtype == jnp.float32 else 0.3
 
 
-def _margin(plain: Result, other: Result, at: int, params: SamplingParams) -> float:
-    """By how much, in logits, plain decoding preferred its own token to the other run's."""
-    assert plain.logprobs
-    assert other.logprobs
-    ours, theirs = plain.token_ids[at], other.token_ids[at]
-    top = plain.top_logprobs[at] if plain.top_logprobs else {ours: plain.logprobs[at]}
-    # The other run may be wrong, so its figure counts only as far as plain decoding allows it.
-    margin = plain.logprobs[at] - top.get(theirs, min(other.logprobs[at], *top.values()))
-    seed, index = jnp.asarray(seed_words(plain.seed))[None], jnp.full((1, 1), at)
-    noise = np.asarray(gumbel(seed, index, max(ours, theirs) + 1))[0, 0]
-    return float(margin + params.temperature * (noise[ours] - noise[theirs]))
+@jax.jit
+def _logits_after(model: Decoder, tokens: jax.Array, length: int) -> jax.Array:
+    return model.logits(model.forward(tokens[None]).hidden[0, length - 1][None])[0]
+
+
+def _margin(
+    model: Decoder,
+    prompt: Sequence[int],
+    output: list[int],
+    params: SamplingParams,
+    rivals: list[int],
+) -> float:
+    """How far the logits must move for the request's own rule to choose the second rival.
+
+    It comes from a fresh forward pass, so it trusts neither run.
+    """
+    config, tokens = model.config, np.array([*prompt, *output])
+    padded = np.pad(tokens, (0, (1 << len(tokens).bit_length()) - len(tokens)))
+    logits = np.tile(_logits_after(model, padded, len(tokens)), (len(_NUDGES), 1))
+    if params.constrained:  # Both runs obeyed the grammar, which may have excluded anything else.
+        logits[:, np.setdiff1d(np.arange(config.vocab_size), rivals)] = -np.inf
+    logits[:, rivals] += _NUDGES[:, None] * [-0.5, 0.5]
+    options = request_sampling(params, tokens, len(prompt), config.vocab_size, config.eos_token_ids)
+    chosen = choose(
+        jnp.asarray(logits[None]),
+        jax.tree.map(lambda x: jnp.asarray(x)[None], options),
+        jnp.full((1, len(_NUDGES)), len(tokens)),
+        jnp.zeros((1, len(_NUDGES), 0), jnp.int32),
+        config.token_count,
+    )
+    return float(_NUDGES[np.asarray(chosen[0]) == rivals[1]].min(initial=np.inf))
 
 
 def first_difference(
-    plain: Result, other: Result, params: SamplingParams, allowed: float
+    model: Decoder, prompt: Sequence[int], params: SamplingParams, plain: Result, other: Result
 ) -> Difference | None:
-    """Both results need logprobs. Those within `allowed` of each other count as equal."""
-    assert plain.logprobs is not None
-    assert other.logprobs is not None
+    """Compares tokens and, where both results have them, logprobs."""
+    if error := plain.error:
+        raise EngineError(f"plain decoding failed: {error}")
+    allowed = tolerance(model)
     for at, (ours, theirs) in enumerate(zip(plain.token_ids, other.token_ids, strict=False)):
         if ours != theirs:
-            margin = _margin(plain, other, at, params)
+            seeded = dataclasses.replace(params, seed=plain.seed)
+            margin = _margin(model, prompt, plain.token_ids[:at], seeded, [ours, theirs])
             text = f"token {ours} became {theirs}, at a margin of {margin:.2g}"
-            return Difference(at, text, near_tie=abs(margin) < allowed)
-        if not abs(plain.logprobs[at] - other.logprobs[at]) <= allowed:
+            return Difference(at, text, near_tie=margin < allowed)
+        if (
+            plain.logprobs
+            and other.logprobs
+            and not abs(plain.logprobs[at] - other.logprobs[at]) <= allowed
+        ):
             return Difference(at, f"logprob {plain.logprobs[at]!r} became {other.logprobs[at]!r}")
     lengths = len(plain.token_ids), len(other.token_ids)
     if lengths[0] != lengths[1]:
-        return Difference(min(lengths), f"{lengths[0]} tokens became {lengths[1]}")
+        return Difference(min(lengths), other.error or f"{lengths[0]} tokens became {lengths[1]}")
     return None

@@ -16,7 +16,6 @@ from specjax.eval import prompts as default_prompts
 from specjax.eval.compare import Difference, first_difference, tolerance
 from specjax.eval.replay import ReplayDrafter
 from specjax.eval.report import Report, engine_facts
-from specjax.sampling.params import MAX_TOP_LOGPROBS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,32 +44,34 @@ def _notes(rows: Sequence[dict[str, Any]], allowed: float) -> list[str]:
         for row, d in found[:1]:
             where = f"{row['drafter']}, {row['mode']}, prompt {d['prompt']}, token {d['position']}"
             notes.append(f"{kind}: {where}: {d['description']}.")
+    if min(row["accept_length"] for row in rows[-2:]) < 3:
+        notes.append(
+            "A weak check: the replayed paths were short, so answers were brief or forced."
+        )
     rounding = f"These kernels are exact up to rounding: logprobs were compared within {allowed}."
     return [*notes, rounding if allowed else "Tokens and logprobs were compared bit for bit."]
 
 
 def measure(args: argparse.Namespace) -> Report:
-    base = dataclasses.replace(commands.sampling_params(args), top_logprobs=MAX_TOP_LOGPROBS)
+    base = dataclasses.replace(commands.sampling_params(args), logprobs=True)
     count = len(args.prompt) if args.prompt else check_int("num_prompts", args.num_prompts, 1)
     params: list[SamplingParams] = [
         dataclasses.replace(base, temperature=base.temperature * (i >= count), seed=args.seed + i)
         for i in range(2 * count)
     ]
     with Engine(**commands.engine_options(args)) as engine:
-        given = [commands.as_prompt(engine, text) for text in args.prompt or ()]
+        given = [default_prompts.encode(engine, text) for text in args.prompt or ()]
         prompts = 2 * (given or default_prompts.built_in(engine, count))
         runs = {type(engine.drafter).__name__: engine.generate(prompts, params)}
     with engine.sibling(speculative_algorithm="NONE") as other:
         plain = other.generate(prompts, params)
-    replaying = {"speculative_algorithm": "AUTO", "speculative_draft_model_path": None}
-    with engine.sibling(drafter=ReplayDrafter(plain), **replaying) as other:
+    with engine.sibling(drafter=ReplayDrafter(plain), force_single_token_verify=False) as other:
         runs["ReplayDrafter"] = other.generate(prompts, params)
 
     allowed, rows = tolerance(engine.model), []
     for name, results in runs.items():
-        differences = [
-            first_difference(*x, allowed) for x in zip(plain, results, params, strict=True)
-        ]
+        runs_of_each = zip(prompts, params, plain, results, strict=True)
+        differences = [first_difference(engine.model, *each) for each in runs_of_each]
         for mode, part in (("greedy", slice(count)), ("seeded", slice(count, None))):
             rows.append({"drafter": name, "mode": mode} | _row(results[part], differences[part]))
     failed = any(row["different"] for row in rows)

@@ -6,7 +6,7 @@ import numpy as np
 
 from specjax import Engine
 from specjax.commands import as_prompt
-from specjax.engine.prompts import Prompt, token_ids
+from specjax.engine.prompts import token_ids
 
 EDITING = (
     "Fix the spelling in this text:\n\nThe commitee met on Wendesday to review the budget for the "
@@ -28,15 +28,19 @@ VARIED = (
 )
 
 
-def random_prompts(engine: Engine, lengths: Sequence[int]) -> list[Prompt]:
+def random_prompts(engine: Engine, lengths: Sequence[int]) -> list[list[int]]:
     generator = np.random.default_rng(0)
     return [generator.integers(engine.model.config.token_count, size=n).tolist() for n in lengths]
 
 
-def built_in(engine: Engine, count: int) -> list[Prompt]:
+def encode(engine: Engine, text: str) -> list[int]:
+    return token_ids(as_prompt(engine, text), engine.tokenizer)
+
+
+def built_in(engine: Engine, count: int) -> list[list[int]]:
     """Those of `VARIED` that fit, over and over. Failing that, random ids of varied lengths."""
     if engine.tokenizer:
-        encoded = [token_ids(as_prompt(engine, text), engine.tokenizer) for text in VARIED]
+        encoded = [encode(engine, text) for text in VARIED]
         if fitting := [ids for ids in encoded if len(ids) <= engine.context_length // 2]:
             return [fitting[i % len(fitting)] for i in range(count)]
     longest = min(300, engine.context_length // 2)

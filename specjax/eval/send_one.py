@@ -10,9 +10,8 @@ import time
 from typing import Any
 
 from specjax import Engine, Result, SamplingParams, commands
-from specjax.engine.prompts import Prompt
 from specjax.eval import prompts, targets
-from specjax.eval.compare import first_difference, tolerance
+from specjax.eval.compare import first_difference
 from specjax.eval.report import Report, engine_facts
 
 HEADINGS = {
@@ -34,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _timed(
-    engine: Engine, prompt: Prompt, params: SamplingParams, echo: bool
+    engine: Engine, prompt: list[int], params: SamplingParams, echo: bool
 ) -> tuple[Result, dict[str, Any]]:
     # A first, short request compiles, and pays the device's one-time costs.
     engine.generate([prompt], dataclasses.replace(params, max_new_tokens=2, min_new_tokens=0))
@@ -71,18 +70,16 @@ async def _ask_server(args: argparse.Namespace) -> Report:
 def measure(args: argparse.Namespace) -> Report:
     if targets.names_a_server(args):
         return asyncio.run(_ask_server(args))
-    params = dataclasses.replace(
-        commands.sampling_params(args), top_logprobs=args.top_logprobs or 2
-    )
+    params = commands.sampling_params(args)
     with Engine(**commands.engine_options(args, max_running_requests=1)) as engine:
         prompt = prompts.built_in(engine, 1)[0]
         if args.prompt is not None:
-            prompt = commands.as_prompt(engine, args.prompt)
+            prompt = prompts.encode(engine, args.prompt)
         result, speculative_row = _timed(engine, prompt, params, echo=not args.json)
     with engine.sibling(speculative_algorithm="NONE") as other:
         plain, plain_row = _timed(other, prompt, params, echo=False)
 
-    difference = first_difference(plain, result, params, tolerance(engine.model))
+    difference = first_difference(engine.model, prompt, params, plain, result)
     verdict = "yes"
     if difference:
         cause = "a near tie that rounding flipped" if difference.near_tie else "a fault"

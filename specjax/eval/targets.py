@@ -50,22 +50,23 @@ def _changed(params: SamplingParams) -> dict[str, Any]:
     return {k: v for k, v in vars(params).items() if v != usual[k] or k in always}
 
 
+def of_engine(engine: Engine) -> Target:
+    async def stream(prompt: Prompt, params: SamplingParams) -> AsyncIterator[Piece]:
+        given = commands.as_prompt(engine, prompt) if isinstance(prompt, str) else prompt
+        async for delta in engine.stream_async([given], params):
+            if result := delta.result:
+                yield Piece(delta.text, len(result.token_ids), result.accept_length)
+            else:
+                yield Piece(delta.text)
+
+    return Target(stream, {"target": "in process"} | engine_facts(engine))
+
+
 @contextlib.asynccontextmanager
 async def _in_process(args: argparse.Namespace) -> AsyncIterator[Target]:
     with Engine(**commands.engine_options(args)) as engine:
         engine.warm_up()
-
-        async def stream(prompt: Prompt, params: SamplingParams) -> AsyncIterator[Piece]:
-            given = commands.as_prompt(engine, prompt) if isinstance(prompt, str) else prompt
-            async for delta in engine.stream_async([given], params):
-                result = delta.result
-                yield (
-                    Piece(delta.text, len(result.token_ids), result.accept_length)
-                    if result
-                    else Piece(delta.text)
-                )
-
-        yield Target(stream, {"target": "in process"} | engine_facts(engine))
+        yield of_engine(engine)
 
 
 @contextlib.asynccontextmanager

@@ -72,20 +72,25 @@ async def _run(
     return row
 
 
-async def _measure(args: argparse.Namespace) -> Report:
-    args.ignore_eos = not (args.json_schema or args.regex)
+async def measure_target(target: targets.Target, args: argparse.Namespace) -> list[dict[str, Any]]:
     params, rows = commands.sampling_params(args), []
+    params = dataclasses.replace(params, ignore_eos=not params.constrained)
+    brief = dataclasses.replace(params, max_new_tokens=8, min_new_tokens=0)
+    for clients in args.concurrency:
+        # Warms connections, executables and any shared prefix, with prompts of its own.
+        await _run(target, _prompts(args, 2 * clients + 1, clients), brief, clients)
+        prompts = _prompts(args, 2 * clients, args.num_prompts or max(4, 2 * clients))
+        rows.append(await _run(target, prompts, params, clients))
+    return rows
+
+
+async def _measure(args: argparse.Namespace) -> Report:
     check_int("shared_prefix", args.shared_prefix, 0, check_int("input_len", args.input_len, 1))
-    levels = [check_int("concurrency", level, 1) for level in args.concurrency]
+    check_int("concurrency", min(args.concurrency), 1)
     if args.num_prompts is not None:
         check_int("num_prompts", args.num_prompts, 1)
     async with targets.connect(args) as target:
-        for clients in levels:
-            # Warms connections, executables and any shared prefix, with prompts of its own.
-            brief = dataclasses.replace(params, max_new_tokens=8, min_new_tokens=0)
-            await _run(target, _prompts(args, 2 * clients + 1, clients), brief, clients)
-            prompts = _prompts(args, 2 * clients, args.num_prompts or max(4, 2 * clients))
-            rows.append(await _run(target, prompts, params, clients))
+        rows = await measure_target(target, args)
     return Report(
         headings={
             "concurrency": "Concurrency",

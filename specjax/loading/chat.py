@@ -59,7 +59,7 @@ def read_template(file: Path) -> str:
     return source
 
 
-def _plain(message: object) -> dict[str, Any]:
+def plain(message: object) -> dict[str, Any]:
     """The message with its content as one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError("messages", "each message needs a role and a content")
@@ -76,7 +76,13 @@ def _plain(message: object) -> dict[str, Any]:
 
 def render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     """The conversation as the model reads it, up to where the assistant speaks."""
-    values = {"add_generation_prompt": True, **variables, "messages": list(map(_plain, messages))}
+    values = {
+        "add_generation_prompt": True,
+        "tools": None,
+        "documents": None,
+        **variables,
+        "messages": messages,
+    }
     try:
         return _compile(template).render(values)
     except Exception as error:  # A template is a program, and can fail in any way.

@@ -1,5 +1,7 @@
 """Reads a Hugging Face config, in its older and newer spellings."""
 
+import contextlib
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +11,8 @@ from specjax.errors import InputError, check_bool, check_choice, check_int, chec
 from specjax.layers import rope
 from specjax.loading.source import read_json
 from specjax.models.config import ModelConfig
+
+logger = logging.getLogger(__name__)
 
 _FAMILIES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
 
@@ -34,12 +38,24 @@ def _refuse_unsupported(raw: Mapping[str, Any]) -> None:
     check_choice("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
 
 
-def _rope(raw: Mapping[str, Any], max_positions: int) -> rope.Rope:
-    given = _present({"rope_theta": raw.get("rope_theta")})
+def _older_spelling(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With rope_theta and rope_scaling apart, so that an override can replace either alone."""
+    result = dict(settings)
     for key in ("rope_parameters", "rope_scaling"):
-        if not isinstance(section := raw.get(key, {}), dict):
+        if (section := settings.get(key)) is None:
+            continue
+        if not isinstance(section, dict):
             raise InputError(key, f"must be an object, not {section!r}")
-        given |= {"rope_type" if k == "type" else k: v for k, v in _present(section).items()}
+        scaling = {"rope_type" if k == "type" else k: v for k, v in _present(section).items()}
+        if "rope_theta" in scaling:
+            result["rope_theta"] = scaling.pop("rope_theta")
+        result["rope_scaling"] = scaling
+    result.pop("rope_parameters", None)
+    return result
+
+
+def _rope(raw: Mapping[str, Any], max_positions: int) -> rope.Rope:
+    given = _present({"rope_theta": raw.get("rope_theta")}) | raw.get("rope_scaling", {})
 
     def number(key: str, default: float | None = None) -> float:
         return check_number(key, given.get(key, default), 0, 1e12, above=True)
@@ -87,7 +103,20 @@ def _eos_ids(*configs: Mapping[str, Any]) -> tuple[int, ...]:
 def read_config(
     folder: Path, overrides: Mapping[str, Any], tokenizer_size: int | None
 ) -> ModelConfig:
-    raw = _present(read_json(folder / "config.json") | dict(overrides))
+    stored, overrides = (
+        _older_spelling(read_json(folder / "config.json")),
+        _older_spelling(overrides),
+    )
+    config = _parse(_present(stored | overrides), folder, tokenizer_size)
+    for key in overrides.keys() - stored.keys():
+        others = {k: v for k, v in overrides.items() if k != key}
+        with contextlib.suppress(InputError):
+            if _parse(_present(stored | others), folder, tokenizer_size) == config:
+                logger.warning("The override %r changes nothing. Is it misspelt?", key)
+    return config
+
+
+def _parse(raw: Mapping[str, Any], folder: Path, tokenizer_size: int | None) -> ModelConfig:
     family = _family(raw)
     _refuse_unsupported(raw)
 

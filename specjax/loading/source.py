@@ -74,7 +74,7 @@ def read_text(file: Path) -> str:
 def parse_object(field: str, text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(field, f"is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise InputError(field, "must hold a JSON object")

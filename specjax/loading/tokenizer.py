@@ -31,20 +31,31 @@ def _ids(tokenizer: tokenizers.Tokenizer, text: str, framed: bool) -> list[int]:
     return list(tokenizer.encode_batch([text], add_special_tokens=framed)[0].ids)
 
 
+def _add_listed_tokens(tokenizer: tokenizers.Tokenizer, listed: Mapping[str, Any]) -> bool:
+    """Adds those that only tokenizer_config.json knows, and says whether there were any."""
+    missing = [i for i in sorted(listed, key=int) if tokenizer.id_to_token(int(i)) is None]
+    for i in missing:
+        flags = {k: listed[i].get(k, False) for k in ("lstrip", "rstrip", "normalized", "special")}
+        tokenizer.add_tokens([tokenizers.AddedToken(listed[i]["content"], **flags)])
+    return bool(missing)
+
+
 class Tokenizer:
     """A model's tokenizer.json, with its chat template if it has one."""
 
     def __init__(self, folder: Path) -> None:
         file = folder / "tokenizer.json"
+        settings = read_json(folder / "tokenizer_config.json")
         self.definition = read_text(file)
         try:
             self._tokenizer = self._build()
+            if _add_listed_tokens(self._tokenizer, settings.get("added_tokens_decoder") or {}):
+                self.definition = self._tokenizer.to_str()
         except Exception as error:  # The library raises plain Exception.
             raise InputError(str(file), f"is not a valid tokenizer: {error}") from error
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         self.size = max(self.vocabulary.values(), default=-1) + 1
 
-        settings = read_json(folder / "tokenizer_config.json")
         self.chat_template = chat.find_template(folder, settings)
         settings = read_json(folder / "special_tokens_map.json") | settings
         named = {name: settings[name] for name in _NAMED_TOKENS if settings.get(name)}
@@ -85,10 +96,11 @@ class Tokenizer:
             if isinstance(value, str):
                 return self._controls.sub(lambda m: m[0][0] + mark + m[0][1:], value)
             if isinstance(value, Mapping):
-                return {key: hide(item) for key, item in value.items()}
+                return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
-        text = _check_text(chat.render(self.chat_template, hide(messages), self._named | variables))
+        messages = hide([chat.plain(message) for message in messages])
+        text = _check_text(chat.render(self.chat_template, messages, self._named | hide(variables)))
         if mark not in text:
             return _ids(self._tokenizer, text, framed=False)
         ids: list[int] = []
@@ -112,6 +124,10 @@ class Tokenizer:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
+
+    def control_id(self, text: str) -> int | None:
+        """The id of the control token that `text` spells, if it spells one."""
+        return self.vocabulary[text] if self._controls.fullmatch(text) else None
 
     def last_thinking_mark(self, prompt: Sequence[int]) -> int | None:
         """The id of `<think>` or `</think>`, if the prompt ends with one, white space aside."""

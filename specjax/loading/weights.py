@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ import safetensors
 from flax import nnx
 
 from specjax.errors import InputError
-from specjax.layers.sharding import sharding_of
+from specjax.layers.sharding import sharding_of, weight
 from specjax.loading.source import INDEX, read_json
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.progress import track
+
+logger = logging.getLogger(__name__)
 
 _NAMES = {
     "embedding": "model.embed_tokens.weight",
@@ -110,9 +113,23 @@ def _check(folder: Path, wanted: list[_Tensor], stored: dict[str, Any]) -> None:
             raise InputError(tensor.name, f"has type {header.get_dtype()}, which is not supported")
 
 
+def _has_own_head(stored: dict[str, Any]) -> bool:
+    names = _NAMES["head"], _NAMES["embedding"]
+    if not stored.keys() >= set(names):
+        return False
+    head, embedding = (stored[name].get_tensor(name) for name in names)
+    return not np.array_equal(head, embedding)
+
+
 def load_safetensors(model: Decoder, folder: Path) -> None:
     """Checks every name and shape first, then moves one weight at a time to the device."""
     stored = _open_tensors(folder)
+    if model.head is None and _has_own_head(stored):
+        logger.warning("The config ties the head to the embedding, but they differ. Using both.")
+        model.config = dataclasses.replace(model.config, tied_embeddings=False)
+        model.head = nnx.data(
+            weight(model.dtype, vocab=model.embedding.shape[0], embed=model.config.width)
+        )
     plan = [(param, _stored_as(path, param, model.config)) for path, param in _params(model)]
     _check(folder, [tensor for _, tensors in plan for tensor in tensors], stored)
     for param, tensors in track(plan, len(plan), "Loading weights"):

@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from pallas_kernels import Branches, Kernels, Past
+from specjax.errors import check_int
 from specjax.layers.blocks import AddNorm, Attention, GatedMlp
 from specjax.layers.paged import PagedKV
 from specjax.layers.sharding import sharding_of, weight
@@ -61,6 +63,9 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """tokens [batch, length] -> float32 logits [batch, length, vocab_size], with no cache."""
+        if not isinstance(tokens, jax.core.Tracer):  # Under jit, JAX clamps a bad index.
+            for token in (np.min(tokens), np.max(tokens)):
+                check_int("tokens", token.item(), 0, self.config.vocab_size - 1)
         return self.logits(self.forward(jnp.asarray(tokens)).hidden)
 
     def forward(

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from specjax.errors import InputError, check_bool, check_int, check_number
 
@@ -36,6 +36,11 @@ class SamplingParams:
     json_schema: str | Mapping[str, Any] | None = None
     regex: str | None = None
     allow_thinking: bool = False
+
+    def __new__(cls, **fields: Any) -> Self:
+        for name in fields.keys() - cls.__dataclass_fields__.keys():
+            raise InputError(name, "is not a field of SamplingParams")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:

@@ -17,7 +17,7 @@ def checked_prompt(ids: Sequence[object], config: ModelConfig, context_length: i
         room = f"the context of {context_length} leaves room for {context_length - 1}"
         raise InputError("prompt", f"has {len(ids)} tokens, but {room}")
     prompt = []
-    for token in ids:
+    for token in ids.tolist() if hasattr(ids, "tolist") else ids:
         if isinstance(token, bool) or not isinstance(token, int | numbers.Integral):
             raise InputError("prompt", f"token ids must be integers, not {token!r}")
         if not 0 <= int(token) < config.vocab_size:

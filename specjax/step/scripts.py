@@ -23,13 +23,14 @@ def init_cache(
     drafter: Drafter | None = None,
     *,
     batch_size: int = 1,
-    context_length: int = 2048,
+    context_length: int | None = None,
 ) -> Cache:
     """The device state for `batch_size` sequences of up to `context_length` tokens."""
     drafter = Drafter() if drafter is None else drafter
     check_drafter(drafter, model.config)
     check_int("batch_size", batch_size, 1)
-    context_length = min(check_int("context_length", context_length, 2), model.config.max_positions)
+    most = model.config.max_positions
+    context_length = check_int("context_length", context_length or min(2048, most), 2, most)
     pages = batch_size * -(-context_length // _PAGE_SIZE)
     return new_cache(model, drafter, CacheLayout(batch_size, context_length, pages, _PAGE_SIZE))
 

@@ -108,6 +108,23 @@ def test_matches_float64(kernels, case, form):
     assert error(kv, expected_kv) < BF16_ERROR
 
 
+@pytest.mark.parametrize("form", ["tree", "causal"])
+@pytest.mark.parametrize("broken", [-2, -1], ids=["key", "value"])
+def test_a_broken_token_harms_only_those_who_see_it(kernels, form, broken):
+    case = Case([60], tokens=4 if form == "tree" else 18, group=1)
+    visible = ancestry([0, 0, 0, 2] if form == "tree" else range(-1, 17))
+    expected, seeing = case.expected(visible)[0], visible[:, 2]
+    case.qkv = case.qkv.at[0, 2, 0, broken, 5].set(jnp.nan)
+    out, _ = case.run(kernels, case.branches(visible) if form == "tree" else None)
+    assert error(out[0, ~seeing], expected[0, ~seeing]) < BF16_ERROR
+    assert np.isnan(out[0, seeing]).any(axis=-1).all()
+
+
+def test_hopper_refuses_pages_that_it_would_misread():
+    with pytest.raises(ValueError, match="power of two"):
+        Case([150], 4, page_size=96).run(pallas_kernels.hopper(), None)
+
+
 def test_a_tree_can_grow_level_by_level(kernels):
     case, visible = Case([62], tokens=5), ancestry([0, 0, 0, 2, 1])
     _, earlier = case.run(pallas_kernels.REFERENCE, case.branches(visible[:3, :3]), slice(3))

@@ -9,7 +9,7 @@ from pallas_kernels.attention.hopper.causal import causal_attention
 from pallas_kernels.attention.hopper.combine import combine
 from pallas_kernels.attention.hopper.rotate import rotate
 from pallas_kernels.attention.hopper.tree import tree_parts
-from pallas_kernels.attention.inputs import Branches, Past, Rotary
+from pallas_kernels.attention.inputs import Branches, Past, Rotary, hopper_obstacle
 from pallas_kernels.mosaic import pad_to, round_up
 
 _SHORT_RUN = 16  # So few tokens fill the card only as a tree, whose context is split.
@@ -34,6 +34,8 @@ def attention(
         pool = jnp.zeros((1, 1, 2, kv_heads, 64, head_dim), qkv.dtype)
         past = Past(pool, nothing[0], nothing, nothing[:, 0])
 
+    if problem := hopper_obstacle(head_dim, past.pool.shape[4]):
+        raise ValueError(f"the hopper kernels can't run: {problem}")
     q, kv = rotate(qkv, rotary, kv_heads, interpret)
     new_kv = kv[:, :, :, :tokens]
     if branches is None and tokens <= _SHORT_RUN:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels import mosaic
 from pallas_kernels.attention.hopper import order, pages
 from pallas_kernels.attention.hopper.order import BLOCK, Part
-from pallas_kernels.attention.inputs import Past
+from pallas_kernels.attention.inputs import Past, contain
 from pallas_kernels.mosaic import MMA_ROWS, Ref, round_up
 
 _STAGES = 3
@@ -37,7 +37,7 @@ def causal_attention(
     """q is as `rotate` gives it. Returns [batch * tokens, heads * head_dim]."""
     batch, _, kv_heads, tokens, head_dim = new_kv.shape
     tiles = -(-tokens * group // MMA_ROWS)
-    aligned = _align(new_kv, past)
+    aligned = _align(contain(new_kv), past)
     positions = past.lengths[:, None] + jnp.minimum(
         jnp.arange(tiles * MMA_ROWS) // group, tokens - 1
     )

@@ -4,7 +4,6 @@ import math
 
 import jax
 import jax.experimental.pallas as pl
-import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
 from pallas_kernels import mosaic
@@ -19,7 +18,7 @@ def rotate(
 
     Queries are [batch, kv_heads, rows, head_dim]. Row token * group + g is that token's g-th head,
     and unwritten rows follow, so that a 64-row tile may start at any token. Keys and values are
-    [batch, 2, kv_heads, tokens, head_dim], with zeros up to a multiple of 16 tokens.
+    [batch, 2, kv_heads, tokens, head_dim], with unwritten rows up to a multiple of 16 tokens.
     """
     batch, tokens, half = rotary.cos.shape
     head_dim, padded = 2 * half, round_up(tokens, 16)
@@ -37,42 +36,34 @@ def rotate(
             for h, value in zip(halves, values, strict=True):
                 mosaic.store(ref.at[h], value.astype(qkv.dtype))
 
-        @pl.when(token < tokens)
-        def _() -> None:
-            cos = mosaic.load(rotary_ref.cos.at[request, token], layout)
-            sin = mosaic.load(rotary_ref.sin.at[request, token], layout)
+        cos = mosaic.load(rotary_ref.cos.at[request, token], layout)
+        sin = mosaic.load(rotary_ref.sin.at[request, token], layout)
 
-            def turn(x: list[jax.Array], norm: Ref, scale: float) -> list[jax.Array]:
-                a, b = x
-                if norm is not None:
-                    mean = jnp.sum(a * a + b * b) * (1 / head_dim)
-                    a, b = (
-                        h * jax.lax.rsqrt(mean + rotary.eps) * w
-                        for h, w in zip(x, read(norm), strict=True)
-                    )
-                return [(a * cos - b * sin) * scale, (b * cos + a * sin) * scale]
+        def turn(x: list[jax.Array], norm: Ref, scale: float) -> list[jax.Array]:
+            a, b = x
+            if norm is not None:
+                mean = jnp.sum(a * a + b * b) * (1 / head_dim)
+                a, b = (
+                    h * jax.lax.rsqrt(mean + rotary.eps) * w
+                    for h, w in zip(x, read(norm), strict=True)
+                )
+            return [(a * cos - b * sin) * scale, (b * cos + a * sin) * scale]
 
-            row = qkv_ref.at[request * tokens + token, head]
-            *queries, key, value = (read(row.at[i]) for i in range(group + 2))
-            to_log2 = head_dim**-0.5 * math.log2(math.e)
-            queries = [turn(query, rotary_ref.q_norm, to_log2) for query in queries]
-            key = turn(key, rotary_ref.k_norm, 1.0)
-            for g, query in enumerate(queries):
-                write(q_ref.at[request, head, token * group + g], query)
-            write(kv_ref.at[request, 0, head, token], key)
-            write(kv_ref.at[request, 1, head, token], value)
-
-        @pl.when(token >= tokens)
-        def _() -> None:
-            zeros = plgpu.layout_cast(jnp.zeros(half, jnp.float32), layout)
-            for which in range(2):
-                write(kv_ref.at[request, which, head, token], [zeros, zeros])
+        row = qkv_ref.at[request * tokens + token, head]
+        *queries, key, value = (read(row.at[i]) for i in range(group + 2))
+        to_log2 = head_dim**-0.5 * math.log2(math.e)
+        queries = [turn(query, rotary_ref.q_norm, to_log2) for query in queries]
+        key = turn(key, rotary_ref.k_norm, 1.0)
+        for g, query in enumerate(queries):
+            write(q_ref.at[request, head, token * group + g], query)
+        write(kv_ref.at[request, 0, head, token], key)
+        write(kv_ref.at[request, 1, head, token], value)
 
     q_rows = round_up(tokens * group, 8) + MMA_ROWS
     return mosaic.launch(
         kernel,
         name="rotate",
-        grid={"request": batch, "token": padded, "head": kv_heads},
+        grid={"request": batch, "token": tokens, "head": kv_heads},
         out=(
             jax.ShapeDtypeStruct((batch, kv_heads, q_rows, head_dim), qkv.dtype),
             jax.ShapeDtypeStruct((batch, 2, kv_heads, padded, head_dim), qkv.dtype),

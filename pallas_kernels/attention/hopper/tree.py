@@ -19,6 +19,11 @@ from pallas_kernels.attention.inputs import Past
 from pallas_kernels.mosaic import MATRIX, MMA_ROWS, MULTIPROCESSORS, Ref, pad_to, round_up
 
 _STAGES = 2
+_OFF_PATH = 1 << 30
+# A matrix in tiles of 16 by 16, since the usual layout needs 64 rows.
+_FEW_ROWS = plgpu.Layout.TILED(
+    plgpu.Tiling(((16, 16), (4, 16), (2,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 
 
 class Parts(NamedTuple):
@@ -35,7 +40,7 @@ class _Plan(NamedTuple):
     work: jax.Array  # [batch, workers, 3]: first split, first block, end block
     positions: jax.Array  # [batch, nodes]
     body_ends: jax.Array  # [batch, query rows]: the blocks in each row's body
-    depths: jax.Array  # [batch, nodes, keys]: where a key lies on the node's path, or far off it
+    depths: jax.Array  # [batch, nodes, keys]: where a key lies on the node's path, or _OFF_PATH
 
 
 def _plan(
@@ -56,7 +61,7 @@ def _plan(
         work=jnp.stack([splits[:, :-1], cuts[:, :-1], cuts[:, 1:]], axis=-1),
         positions=positions,
         body_ends=pad_to(jnp.repeat(order.body_blocks(positions), group, axis=1), batch, rows),
-        depths=jnp.where(visible, rank - 1, 1 << 30),
+        depths=jnp.where(visible, rank - 1, _OFF_PATH),
     )
     return plan, splits[:, -1]
 
@@ -105,7 +110,7 @@ def tree_parts(
         barriers: Ref,
     ) -> None:
         q_smem, blocks, new_smem, staging = buffers
-        q_arrived, new_arrived, arrived = barriers
+        q_arrived, arrived = barriers
         job, request, head = map(jax.lax.axis_index, ("job", "request", "head"))
         reader = pages.Reader(past_ref, past.pool.shape, request, head)
 
@@ -159,16 +164,20 @@ def tree_parts(
 
         def tail(node: jax.Array) -> None:
             fetch_queries(jax.lax.div(node * group, 8) * 8)
-            for which in range(2):
-                source = kv_ref.at[(request * 2 + which) * kv_heads + head]
-                plgpu.copy_gmem_to_smem(source, new_smem.at[which], new_arrived)
             length, position = past_ref.lengths[request], plan_ref.positions[request, node]
             first = order.body_blocks(position)
             for i in range(2):
                 reader.fetch(first + i, blocks.at[i], arrived.at[i])
             depths = mosaic.load(plan_ref.depths.at[request, node], mosaic.PER_COLUMN)
+            on_path = (
+                mosaic.load(plan_ref.depths.at[request, node], _FEW_ROWS.reduce(1)) < _OFF_PATH
+            )
+            for which in range(2):  # Selected, so that another branch's NaN stays there.
+                new = mosaic.load(kv_ref.at[(request * 2 + which) * kv_heads + head], _FEW_ROWS)
+                wanted = plgpu.layout_cast(mosaic.along_rows(on_path, new.shape), _FEW_ROWS)
+                new_smem[which] = jnp.where(wanted, new, 0)
+            plgpu.commit_smem()
             plgpu.barrier_wait(q_arrived)
-            plgpu.barrier_wait(new_arrived)
 
             def depth_of_slot(block: jax.Array, width: int) -> jax.Array:
                 slot = plgpu.broadcasted_iota(jnp.int32, (BLOCK, width), 0, layout=MATRIX)
@@ -226,7 +235,6 @@ def tree_parts(
             ),
             "barriers": (
                 plgpu.Barrier(),
-                plgpu.Barrier(num_arrivals=2),
                 plgpu.Barrier(num_arrivals=pages.copies_a_block(past), num_barriers=_STAGES),
             ),
         },

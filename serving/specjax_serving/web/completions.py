@@ -85,10 +85,11 @@ async def completions(request: web.Request) -> web.StreamResponse:
     service, fields = request.app[SERVICE], await read_fields(request)
     if (prompt := fields.take("prompt")) is None:
         raise InputError("prompt", "is missing")
-    prompts, common, echo = each_prompt(prompt), read_common(fields), fields.switch("echo")
+    prompts, echo = each_prompt(prompt), fields.switch("echo")
+    common = read_common(fields, least_tokens=0 if echo else 1)
     if (top := fields.take("logprobs")) is not None:
         check_int("logprobs", top, 0, MAX_TOP_LOGPROBS)
-    most = check_int("max_tokens", common.sampling.pop("max_new_tokens", 16), 0 if echo else 1)
+    most = common.sampling.pop("max_new_tokens", 16)
     params = SamplingParams(
         max_new_tokens=max(most, 1),
         logprobs=top is not None,

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from specjax import Delta, InputError, Result
 from specjax.engine.output import accept_length
+from specjax.errors import check_int
 from specjax_serving.service import Call, result_of
 from specjax_serving.web.fields import Fields
 from specjax_serving.web.replies import SERVICE, Json, send_events
@@ -37,12 +38,14 @@ def _response_schema(form: Fields) -> object:
     return schema
 
 
-def read_common(fields: Fields) -> Common:
+def read_common(fields: Fields, least_tokens: int = 1) -> Common:
     sampling = fields.sampling(
         max_tokens="max_new_tokens",
         max_completion_tokens="max_new_tokens",
         min_tokens="min_new_tokens",
     )
+    if "max_new_tokens" in sampling:  # Checked here too, to name it as the client did.
+        check_int("max_tokens", sampling["max_new_tokens"], least_tokens)
     if (schema := _response_schema(fields.section("response_format"))) is not None:
         if "json_schema" in sampling:
             raise InputError("response_format", "can't be combined with json_schema")

@@ -1,0 +1,210 @@
+"""Keys, TLS, limits, a failing engine, and the command from start to SIGTERM."""
+
+import json
+import re
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import trustme
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from specjax.cli import main
+from specjax_serving.client import Client, SamplingParams
+from tests.serving.support import assert_settles, eventually, http, paused, running
+from tests.support import FIXTURES, TINY, on_core
+
+BRIEF = {"prompt": [5], "max_tokens": 2}
+
+
+def grpc_code(call):
+    with pytest.raises(grpc.RpcError) as caught:
+        call()
+    return caught.value.code().name
+
+
+def healthy(server):
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
+    return status == health_pb2.HealthCheckResponse.SERVING, http(server.http_address, "/health")[
+        0
+    ] == 200
+
+
+def test_the_key_guards_everything_but_health(served):
+    with running(served, api_key="sesame") as server:
+        assert healthy(server) == (True, True)
+        for key, status in (("", 401), ("Bearer wrong", 401), ("Bearer sesame", 200)):
+            for path, body in (
+                ("/v1/completions", BRIEF),
+                ("/metrics", None),
+                ("/flush_cache", None),
+            ):
+                assert http(server.http_address, path, body, {"Authorization": key})[0] == status
+        with (
+            Client(server.grpc_address) as stranger,
+            Client(server.grpc_address, api_key="sesame") as friend,
+        ):
+            assert grpc_code(stranger.model_info) == "UNAUTHENTICATED"
+            assert grpc_code(lambda: list(stranger.stream([5]))) == "UNAUTHENTICATED"
+            assert friend.model_info().vocab_size == 320
+
+
+def test_tls_covers_both_protocols(served, tmp_path):
+    authority, file = trustme.CA(), tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)
+    context = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+    with running(served, ssl_certfile=str(file)) as server:
+        assert (
+            urllib.request.urlopen(f"https://{server.http_address}/health", context=context).status
+            == 200
+        )
+        with Client(
+            server.grpc_address, tls=grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+        ) as client:
+            assert client.tokenize("a")
+        with Client(server.grpc_address) as plain:
+            assert grpc_code(plain.model_info) == "UNAVAILABLE"
+
+
+def test_a_full_queue_and_a_large_body_are_refused_at_once(served):
+    with (
+        running(served, max_queued_requests=3, max_body_bytes=1000) as server,
+        Client(server.grpc_address) as client,
+        ThreadPoolExecutor() as threads,
+    ):
+        with paused(served):
+            queued = threads.submit(client.generate, [5], SamplingParams(n=3, max_new_tokens=2))
+            eventually(lambda: server.service._calls)
+            assert http(server.http_address, "/v1/completions", BRIEF)[0] == 429
+            assert grpc_code(lambda: client.generate([5])) == "RESOURCE_EXHAUSTED"
+            assert http(server.http_address, "/v1/completions", {"prompt": "a" * 1000})[0] == 413
+            assert grpc_code(lambda: client.tokenize("a" * 1001)) == "RESOURCE_EXHAUSTED"
+        assert len(queued.result()) == 3
+        assert http(server.http_address, "/v1/completions", BRIEF)[0] == 200
+
+
+def test_a_reader_that_takes_nothing_delays_nobody_and_is_dropped(served):
+    # Each event of this route repeats the ones before, so the socket's buffers soon fill.
+    sampling = {"max_new_tokens": 120, "ignore_eos": True, "n": 8}
+    body = json.dumps(
+        {
+            "input_ids": [5],
+            "sampling_params": sampling,
+            "stream": True,
+            "return_logprob": True,
+            "top_logprobs_num": 20,
+        }
+    )
+    head = f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+    with running(served, send_timeout=1) as server, socket.socket() as reader:
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        reader.connect(("127.0.0.1", int(server.http_address.split(":")[1])))
+        reader.sendall(f"{head}\r\n\r\n{body}".encode())
+        eventually(lambda: server.service._calls)
+        assert http(server.http_address, "/v1/completions", BRIEF)[0] == 200
+        assert_settles(server)
+
+
+def test_a_stalled_engine_turns_health_red_and_fails_its_callers(served):
+    with running(served, watchdog_timeout=1) as server, Client(server.grpc_address) as client:
+        with paused(served), ThreadPoolExecutor() as threads:
+            waiting = threads.submit(
+                http, server.http_address, "/v1/completions", BRIEF | {"stream": True}
+            )
+            assert grpc_code(lambda: client.generate([5])) == "UNAVAILABLE"
+            assert "no progress" in str(waiting.result()[1])
+            assert healthy(server) == (False, False)
+            assert http(server.http_address, "/metrics")[0] == 200
+        eventually(lambda: healthy(server) == (True, True))
+        assert http(server.http_address, "/v1/completions", BRIEF)[0] == 200
+
+
+def test_a_dead_engine_turns_health_red(served, monkeypatch):
+    with served.sibling() as engine, running(engine) as server:
+        monkeypatch.setattr(on_core(engine, lambda core: core.runner), "prepare", lambda _: 1 / 0)
+        status, reply = http(server.http_address, "/v1/completions", BRIEF)
+        assert (status, "ZeroDivisionError" in reply["error"]["message"]) == (503, True)
+        eventually(lambda: healthy(server) == (False, False))
+
+
+def test_a_launch_line_serves_and_sigterm_drains(tmp_path, capsys):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ messages[0].content }}", encoding="utf-8-sig")
+    flags = f"""--model-path {TINY} --tokenizer-path {FIXTURES / "qwen2"} --chat-template {template}
+        --port 0 --tp 1 --expert-parallel-size=1 --data-parallel-size 1 --served-model-name tiny
+        --max-prefill-tokens 32 --stream-interval 2 --max-running-requests 1 --dtype float32
+        --disable-radix-cache --mem-fraction-static 0.5 --speculative-algorithm=ngram
+        --attention-backend fa3 --moe-runner-backend triton --cuda-graph-max-bs 8 --enable-symm-mem
+        --scheduler-recv-interval 4 --trust-remote-code"""
+    log = tmp_path / "log"
+    with (
+        log.open("w") as file,
+        subprocess.Popen(
+            [sys.executable, "-m", "specjax", "serve", *flags.split()],
+            stderr=file,
+            cwd=FIXTURES.parents[1],
+        ) as process,
+    ):
+        try:
+            eventually(lambda: "Ready" in log.read_text() or process.poll() is not None)
+            port, grpc_port = re.findall(r"127\.0\.0\.1:(\d+)", log.read_text())
+            assert log.read_text().count("Ignoring --") == 6
+
+            def evaluate(*arguments):
+                assert main(["eval", *arguments, "--max-new-tokens", "20", "--json"]) == 0
+                return json.loads(capsys.readouterr().out)["results"][0]
+
+            rows = [
+                evaluate("send-one", "--stream", "--prompt", "a a a a", *where)
+                for where in (["--port", port], ["--grpc-port", grpc_port])
+            ]
+            assert len({(row["text"], row["tokens"], row["accept_length"]) for row in rows}) == 1
+            for where in (
+                ["--base-url", f"http://127.0.0.1:{port}/v1"],
+                ["--grpc-port", grpc_port],
+            ):
+                assert evaluate("throughput", "--concurrency", "2", *where)["tokens"] == 80
+
+            with Client(f"127.0.0.1:{grpc_port}") as client:
+                assert client.tokenize([{"role": "user", "content": "fox"}]) == client.tokenize(
+                    "fox"
+                )
+                stream = client.stream(
+                    [5], SamplingParams(max_new_tokens=200, ignore_eos=True, n=4)
+                )
+                first = next(stream)
+                process.send_signal(signal.SIGTERM)
+                assert sum(len(part.token_ids) for part in [first, *stream]) == 800
+            assert process.wait() == 0
+            assert "Compiling" not in log.read_text().split("Ready")[1]
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tensor-parallel-size", "8"], "tp_size: 8 is not supported yet"),
+        (["--quantization", "fp8"], "quantization: 'fp8' is not supported yet"),
+        (["--speculative-algorithm", "EAGLE"], "speculative_algorithm: "),
+        (["--api-key", ""], "api_key: is empty"),
+        (["--ssl-certfile", "/no/such.pem"], "ssl_certfile: "),
+        (["--chat-template", "chatml"], "chatml: can't be read"),
+    ],
+)
+def test_a_launch_line_that_cannot_work_is_refused_by_name(flags, message, capsys):
+    assert main(["serve", "--model-path", str(TINY), "--port", "0", *flags]) == 2
+    assert capsys.readouterr().err.splitlines()[-1].startswith(f"error: {message}")
+
+
+def test_a_port_in_use_is_named_before_loading(server, capsys):
+    port = server.grpc_address.split(":")[1]
+    assert main(["serve", "--model-path", "/no/model", "--port", "0", "--grpc-port", port]) == 2
+    assert "error: grpc_port: can't listen" in capsys.readouterr().err
