@@ -116,18 +116,13 @@ class Service:
         given, expected = (k.encode(errors="replace") for k in (key, self.options.api_key))
         return scheme.lower() == "bearer" and hmac.compare_digest(given, expected)
 
-    async def tokenize(
-        self, prompts: Sequence[object], variables: Mapping[str, Any] | None = None
-    ) -> list[list[int]]:
-        tokenizer = self.engine.tokenizer
-        return await asyncio.to_thread(
-            lambda: [token_ids(p, tokenizer, variables) for p in prompts]
-        )
+    async def tokenize(self, prompt: object, variables: Mapping[str, Any]) -> list[int]:
+        return await asyncio.to_thread(token_ids, prompt, self.engine.tokenizer, variables)
 
     @contextlib.asynccontextmanager
     async def generate(
         self,
-        prompts: Sequence[object],
+        prompts: Sequence[Any],
         params: Sequence[SamplingParams],
         variables: Mapping[str, Any] | None = None,
         request_id: str | None = None,
@@ -142,15 +137,11 @@ class Service:
         self._calls[key] = None
         self._samples += samples
         try:
-            ids = await self.tokenize(prompts, variables)
-            with await self.engine.start(ids, params) as stream:
+            with await self.engine.start(prompts, params, variables) as stream:
                 if self.fault:
                     raise UnavailableError(self.fault)
-                each = [
-                    prompt for prompt, one in zip(ids, params, strict=True) for _ in range(one.n)
-                ]
                 call = self._calls[key] = Call(
-                    stream, each, arrived, self.metrics, self.options.stream_interval
+                    stream, stream.prompts, arrived, self.metrics, self.options.stream_interval
                 )
                 yield call
         finally:

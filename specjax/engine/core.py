@@ -9,7 +9,7 @@ import jax
 
 from specjax.engine.grammar import Constraint
 from specjax.engine.output import Delta, Output, Scores
-from specjax.engine.runner import Guide, Preview, Program, Runner
+from specjax.engine.runner import Guide, Pending, Preview, Program, Runner
 from specjax.models.config import ModelConfig
 from specjax.sampling.logprobs import Logprobs
 from specjax.scheduler.scheduler import Request, Scheduler, Stay, Step
@@ -33,13 +33,13 @@ class _Scored:
     stay: Stay
     first: int
     last: int
-    logprobs: Logprobs
+    logprobs: Pending[Logprobs]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Launched:
     step: Step
-    accepted: Accepted
+    accepted: Pending[Accepted]
     scored: list[_Scored]
 
 
@@ -62,6 +62,7 @@ class Core:
         self._config, self._overlap = config, overlap
         self._jobs: dict[Request, Job] = {}
         self._unread: _Launched | None = None
+        self._outbox: list[tuple[Job, Delta]] = []
 
     @property
     def busy(self) -> bool:
@@ -76,11 +77,13 @@ class Core:
             if job.request in self._jobs:
                 job.output.abort()
                 self._report(job)
+        self._send()
 
     def abort_all(self) -> None:
         self.abort(list(self._jobs.values()))
 
     def fail_all(self, error: Exception) -> None:
+        self._send()
         for job in self._jobs.values():
             job.send(error)
         self._jobs.clear()
@@ -93,10 +96,20 @@ class Core:
     def turn(self) -> None:
         step = self.scheduler.next_step()
         launched = self._launch(step) if step else None
+        self._send()
         self._read()
         self._unread = launched
         if not self._overlap:
             self._read()
+        # A reader that wakes now takes Python's lock while the device waits for its next step. So
+        # deltas wait for that launch, unless one is a request's first or last.
+        if any(delta.result or not job.output.rounds for job, delta in self._outbox):
+            self._send()
+
+    def _send(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for job, delta in outbox:
+            job.send(delta)
 
     def _launch(self, step: Step) -> _Launched:
         if step.admitted or step.shape not in self.runner.executables:
@@ -138,7 +151,9 @@ class Core:
             # A grammar lives on the host, which must catch up and see the drafts before they run.
             proposed = self.runner.preview(step)
             self._read()
-            for ours, theirs in zip(jax.tree.leaves(tree), jax.tree.leaves(proposed), strict=True):
+            for ours, theirs in zip(
+                jax.tree.leaves(tree), jax.tree.leaves(proposed()), strict=True
+            ):
                 ours[...] = theirs
         for row, (stay, constraint) in enumerate(zip(step.stays, constraints, strict=True)):
             if constraint and self.scheduler.is_current(stay):
@@ -171,14 +186,14 @@ class Core:
         launched, self._unread = self._unread, None
         if launched is None:
             return
-        accepted = jax.device_get(launched.accepted)
+        accepted = launched.accepted()
         for scored in launched.scored:
             if self.scheduler.is_current(scored.stay):
                 output, real = (
                     self._jobs[scored.stay.request].output,
                     slice(scored.last - scored.first),
                 )
-                found = _scores(jax.device_get(scored.logprobs), real, output.params.top_logprobs)
+                found = _scores(scored.logprobs(), real, output.params.top_logprobs)
                 output.score_prompt(scored.first, found)
         for row, stay in enumerate(launched.step.stays):
             if self.scheduler.is_current(stay) and (accepted.count[row] or accepted.failed[row]):
@@ -204,4 +219,4 @@ class Core:
         if job.output.finish_reason:
             self.scheduler.remove(job.request)
             del self._jobs[job.request]
-        job.send(job.output.take_delta(job.request.cached_tokens or 0))
+        self._outbox.append((job, job.output.take_delta(job.request.cached_tokens or 0)))

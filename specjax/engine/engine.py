@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from pallas_kernels.attention.inputs import hopper_obstacle
@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 type Prompts = Sequence[Prompt] | Prompt
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Variables = Mapping[str, Any] | None
 
 _BAKED_INTO_THE_MODEL = (
     "model_path",
@@ -146,27 +147,37 @@ class Engine:
         self._loop = Loop(Core(runner, Scheduler(capacity), model.config, overlap))
         self._close = weakref.finalize(self, self._loop.close)
 
-    def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
+    def generate(
+        self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
+    ) -> list[Result]:
         """One result for each prompt, in order; with `n`, that many in a row."""
-        with self.stream(prompts, params) as stream:
+        with self.stream(prompts, params, chat_template_kwargs) as stream:
             return _results(stream)
 
-    def stream(self, prompts: Prompts, params: Params = None) -> Stream:
+    def stream(
+        self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
+    ) -> Stream:
         """Starts the requests at once, and yields their deltas as they come."""
-        return Stream(self, self._loop, self._prepare(prompts, params))
+        return Stream(self, self._loop, self._prepare(prompts, params, chat_template_kwargs))
 
-    async def generate_async(self, prompts: Prompts, params: Params = None) -> list[Result]:
+    async def generate_async(
+        self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
+    ) -> list[Result]:
         """`generate` for asyncio. Cancelling it aborts its requests."""
-        with await self.start(prompts, params) as stream:
+        with await self.start(prompts, params, chat_template_kwargs) as stream:
             return _results([delta async for delta in stream if delta.result])
 
-    def stream_async(self, prompts: Prompts, params: Params = None) -> AsyncStream:
+    def stream_async(
+        self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
+    ) -> AsyncStream:
         """`stream` for `async for`."""
-        return AsyncStream(self, self._loop, self._prepare(prompts, params))
+        return AsyncStream(self, self._loop, self._prepare(prompts, params, chat_template_kwargs))
 
-    async def start(self, prompts: Prompts, params: Params = None) -> AsyncStream:
+    async def start(
+        self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
+    ) -> AsyncStream:
         """`stream_async` that tokenizes, and compiles grammars, off the event loop."""
-        prepared = await asyncio.to_thread(self._prepare, prompts, params)
+        prepared = await asyncio.to_thread(self._prepare, prompts, params, chat_template_kwargs)
         return AsyncStream(self, self._loop, prepared)
 
     def warm_up(self) -> None:
@@ -194,14 +205,14 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(self, prompts: Prompts, params: Params) -> Prepared:
+    def _prepare(self, prompts: Prompts, params: Params, variables: Variables = None) -> Prepared:
         """Checks every request before any starts."""
         config, items = self.model.config, each_prompt(prompts)
         prepared: list[tuple[Request, Output, Constraint | None]] = []
         for index, one in enumerate(params_for_each(params, len(items), config)):
             one = _with_control_stops(one, self.tokenizer)
             ids = checked_prompt(
-                token_ids(items[index], self.tokenizer), config, self.context_length
+                token_ids(items[index], self.tokenizer, variables), config, self.context_length
             )
             limit = length_limit(len(ids), one, self.context_length)
             needed = limit if one.max_new_tokens else len(ids) + 1

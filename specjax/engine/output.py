@@ -86,7 +86,7 @@ class Output:
         self._tokens: list[int] = []
         self._scores = Scores()
         self._prompt_scores = Scores() if params.prompt_logprobs else None
-        self._sent = self._rounds = self._accepted = self._drafted = 0
+        self._sent = self.rounds = self._accepted = self._drafted = 0
 
     def score_prompt(self, first: int, scores: Scores) -> None:
         """Takes the scores from prompt token `first` on. After a preemption they come again."""
@@ -113,7 +113,7 @@ class Output:
         return kept
 
     def count_round(self, tokens: int, drafted: int) -> None:
-        self._rounds += 1
+        self.rounds += 1
         self._accepted += tokens - 1
         self._drafted += drafted
 
@@ -155,9 +155,9 @@ class Output:
             seed=self.params.seed or 0,
             prompt_tokens=self.prompt_length,
             cached_tokens=cached_tokens,
-            rounds=self._rounds,
+            rounds=self.rounds,
             accepted_drafts=self._accepted,
             rejected_drafts=self._drafted - self._accepted,
             error=self._error,
-            accept_length=1 + self._accepted / max(self._rounds, 1),
+            accept_length=1 + self._accepted / max(self.rounds, 1),
         )

@@ -14,6 +14,7 @@ import numpy as np
 from specjax.drafters import Drafter, Tree
 from specjax.engine.compiling import compile_all
 from specjax.engine.memory import Budget
+from specjax.engine.packing import pack, unpack
 from specjax.layers.sharding import sharding_of
 from specjax.models.decoder import Decoder
 from specjax.sampling.logprobs import Logprobs
@@ -35,6 +36,7 @@ class Preview:
     rows: int
 
 
+type Pending[T] = Callable[[], T]  # On its way to the host. Calling it waits.
 type Program = Shape | Preview | Literal["score"]
 
 
@@ -55,24 +57,25 @@ class Runner:
         self.layout, self.compile_seconds = budget.layout, 0.0
         self.executables: dict[Program, jax.stages.Compiled] = {}
         self._force_single_token, self._nodes = force_single_token, drafter.num_nodes
-        self._platform, self._vocab_size = (
-            model.device.platform,
-            model.config.vocab_size,
-        )
+        self._platform, self._vocab_size = model.device.platform, model.config.vocab_size
         self._everywhere = sharding_of(model.mesh, ())
         # Every prefill returns its hidden states in this one shape, so one program scores them.
         hidden = budget.chunk + TILE, model.config.width
         self._hidden = jax.ShapeDtypeStruct(hidden, model.dtype, sharding=self._everywhere)
-        self._unguided: dict[Shape, Guide] = {}
+        self._unguided: dict[Shape, jax.Array] = {}
+        self._results: dict[Program, Any] = {}  # The shapes of what each program sends back.
 
         # Flattened once: walking the modules at every call would cost milliseconds.
         self._weights, self._structure = jax.tree.flatten(self._placed((model, drafter)))
         self.cache: Cache = self._placed(new_cache(model, drafter, self.layout))
         self._shardings = jax.tree.map(lambda x: x.sharding, self.cache)
-        filling = jax.jit(admit, donate_argnums=0, out_shardings=self._shardings)
-        self._admit = filling.lower(
-            self.cache, np.int32(0), idle_slot(model.config, self.layout)
-        ).compile()
+        idle = np.int32(0), idle_slot(model.config, self.layout)
+        filling = jax.jit(
+            lambda cache, words: admit(cache, *unpack(words, idle)),
+            donate_argnums=0,
+            out_shardings=self._shardings,
+        )
+        self._admit = filling.lower(self.cache, pack(idle)).compile()
 
     def prepare(self, programs: Iterable[Program]) -> None:
         """Compiles those of `programs` that aren't compiled yet."""
@@ -84,27 +87,27 @@ class Runner:
             self.compile_seconds += time.perf_counter() - start
 
     def admit(self, slot: int, request: Slots) -> None:
-        self.cache = self._admit(self.cache, np.int32(slot), request)
+        self.cache = self._admit(self.cache, pack((np.int32(slot), request)))
 
-    def launch(self, step: Step, guide: Guide | None) -> tuple[Accepted, jax.Array | None]:
-        """Returns results that are on their way to the host and, after prefill, hidden states."""
-        batch, guide = self._batch(step.shape.rows, step.stays), guide or self._unguided[step.shape]
-        self.cache, accepted, hidden = self.executables[step.shape](
-            self._weights, self.cache, batch, guide
+    def launch(self, step: Step, guide: Guide | None) -> tuple[Pending[Accepted], jax.Array | None]:
+        """After a prefill, also returns its hidden states."""
+        batch = pack(self._batch(step.shape.rows, step.stays))
+        allowed = self._unguided[step.shape] if guide is None else pack(guide)
+        words, self.cache, hidden = self.executables[step.shape](
+            self._weights, self.cache, batch, allowed
         )
-        return jax.copy_to_host_async(accepted), hidden
+        return self._pending(step.shape, words), hidden
 
-    def preview(self, step: Step) -> Tree:
-        batch = self._batch(step.shape.rows, step.stays)
-        tree = self.executables[Preview(step.shape.rows)](self._weights, self.cache, batch)
-        return jax.copy_to_host_async(tree)
+    def preview(self, step: Step) -> Pending[Tree]:
+        program, batch = Preview(step.shape.rows), pack(self._batch(step.shape.rows, step.stays))
+        return self._pending(program, *self.executables[program](self._weights, self.cache, batch))
 
-    def score(self, hidden: Any, start: int, following: Sequence[int], top_count: int) -> Logprobs:
+    def score(
+        self, hidden: Any, start: int, following: Sequence[int], top_count: int
+    ) -> Pending[Logprobs]:
         tokens = np.pad(np.array(following, np.int32), (0, TILE - len(following)))
-        found = self.executables["score"](
-            self._weights, hidden, np.int32(start), tokens, np.int32(top_count)
-        )
-        return jax.copy_to_host_async(found)
+        arguments = pack((np.int32(start), tokens, np.int32(top_count)))
+        return self._pending("score", *self.executables["score"](self._weights, hidden, arguments))
 
     def blank_guide(self, shape: Shape) -> Guide:
         """One that allows everything, on the host."""
@@ -128,42 +131,55 @@ class Runner:
             slots[row], page_table[row, : len(stay.pages)] = stay.slot, stay.pages
         return Batch(slots, page_table)
 
+    def _pending(self, program: Program, words: jax.Array) -> Pending[Any]:
+        words.copy_to_host_async()
+        return lambda: unpack(np.asarray(words), self._results[program])
+
     def _lower(self, program: Program) -> jax.stages.Lowered:
-        structure = self._structure
+        def lower(
+            function: Callable[..., Any], held: Any, *sent: Any, **options: Any
+        ) -> jax.stages.Lowered:
+            """`held` is on the device. Each of `sent`, and the first result, travels packed."""
 
-        def lower(function: Callable[..., Any], *args: Any, **options: Any) -> jax.stages.Lowered:
-            def step(weights: list[jax.Array], *args: Any) -> Any:
-                return function(*jax.tree.unflatten(structure, weights), *args)
+            def step(weights: list[jax.Array], held: Any, *packed: jax.Array) -> Any:
+                model, drafter = jax.tree.unflatten(structure, weights)
+                result, *kept = function(model, drafter, held, *map(unpack, packed, sent))
+                results[program] = jax.eval_shape(lambda: result)
+                return pack(result), *kept
 
-            return jax.jit(step, **options).lower(self._weights, *args)
+            return jax.jit(step, **options).lower(self._weights, held, *map(pack, sent))
 
+        structure, results = self._structure, self._results
         if program == "score":
-            zero, tokens = np.int32(0), np.zeros(TILE, np.int32)
+            arguments = np.int32(0), np.zeros(TILE, np.int32), np.int32(0)
             return lower(
-                lambda model, _, *args: score(model, *args), self._hidden, zero, tokens, zero
+                lambda model, _, hidden, args: [score(model, hidden, *args)],
+                self._hidden,
+                arguments,
             )
         batch = self._batch(program.rows, [])
         if isinstance(program, Preview):
-            return lower(lambda _, *args: propose(*args), self.cache, batch)
-        guide = self._unguided[program] = self._placed(self.blank_guide(program))
+            return lower(lambda _, *args: [propose(*args)], self.cache, batch)
+        guide = self.blank_guide(program)
+        self._unguided[program] = self._placed(pack(guide))
         function: Callable[..., Any] = functools.partial(_round, force=self._force_single_token)
         if program.prefill_width:
             function = functools.partial(
                 _prefill, width=program.prefill_width, rows=self._hidden.shape[0]
             )
-        shardings = self._shardings, None, self._everywhere
+        shardings = self._everywhere, self._shardings, self._everywhere
         return lower(function, self.cache, batch, guide, donate_argnums=1, out_shardings=shardings)
 
 
 def _round(
     model: Decoder, drafter: Drafter, cache: Cache, batch: Batch, guide: Guide, *, force: bool
-) -> tuple[Cache, Accepted, None]:
+) -> tuple[Accepted, Cache, None]:
     proposed = propose(drafter, cache, batch)
     tree = jax.tree.map(lambda a, b: jnp.where(guide.rows[:, None], a, b), guide.tree, proposed)
     cache, accepted = verify(
         model, drafter, cache, tree, batch, guide.allowed, force_single_token=force
     )
-    return cache, accepted, None
+    return accepted, cache, None
 
 
 def _prefill(
@@ -175,9 +191,9 @@ def _prefill(
     *,
     width: int,
     rows: int,
-) -> tuple[Cache, Accepted, jax.Array]:
+) -> tuple[Accepted, Cache, jax.Array]:
     cache, accepted, hidden = prefill_chunk(
         model, drafter, cache, batch, guide.allowed, width=width
     )
     hidden = hidden.reshape(-1, hidden.shape[-1])
-    return cache, accepted, jnp.pad(hidden, ((0, rows - len(hidden)), (0, 0)))
+    return accepted, cache, jnp.pad(hidden, ((0, rows - len(hidden)), (0, 0)))

@@ -31,6 +31,7 @@ class _Requests:
         self._owner, self._loop = owner, loop  # An engine closes once nothing refers to it.
         self._jobs = jobs = [Job(*parts, send) for parts in prepared]
         self._open = len(jobs)
+        self.prompts = [list(job.request.tokens) for job in jobs]  # As token ids, by index.
 
         def add(core: Core) -> None:
             for job in jobs:

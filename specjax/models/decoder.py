@@ -64,7 +64,7 @@ class Decoder(nnx.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """tokens [batch, length] -> float32 logits [batch, length, vocab_size], with no cache."""
         if not isinstance(tokens, jax.core.Tracer):  # Under jit, JAX clamps a bad index.
-            for token in (np.min(tokens), np.max(tokens)):
+            for token in (np.asarray(tokens).min(), np.asarray(tokens).max()):
                 check_int("tokens", token.item(), 0, self.config.vocab_size - 1)
         return self.logits(self.forward(jnp.asarray(tokens)).hidden)
 

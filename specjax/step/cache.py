@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from specjax.drafters import MAX_NODES, CacheLayout, Context, Drafter
 from specjax.errors import InputError, check_int
@@ -94,7 +95,7 @@ def new_cache(model: Decoder, drafter: Drafter, layout: CacheLayout) -> Cache:
     return Cache(pool, slots, drafter.init_state(layout), layout)
 
 
-def admit(cache: Cache, slot: jax.Array, request: Slots) -> Cache:
+def admit(cache: Cache, slot: ArrayLike, request: Slots) -> Cache:
     slots = jax.tree.map(lambda rows, row: rows.at[slot].set(row), cache.slots, request)
     return dataclasses.replace(cache, slots=slots)
 

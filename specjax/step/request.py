@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 from specjax.errors import InputError
 from specjax.models.config import ModelConfig
@@ -16,13 +17,14 @@ def checked_prompt(ids: Sequence[object], config: ModelConfig, context_length: i
     if len(ids) >= context_length:
         room = f"the context of {context_length} leaves room for {context_length - 1}"
         raise InputError("prompt", f"has {len(ids)} tokens, but {room}")
-    prompt = []
-    for token in ids.tolist() if hasattr(ids, "tolist") else ids:
-        if isinstance(token, bool) or not isinstance(token, int | numbers.Integral):
-            raise InputError("prompt", f"token ids must be integers, not {token!r}")
-        if not 0 <= int(token) < config.vocab_size:
+    prompt: list[Any] = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+    for kind in set(map(type, prompt)) - {int}:  # By type, since prompts can be very long.
+        if kind is bool or not issubclass(kind, numbers.Integral):
+            raise InputError("prompt", f"token ids must be integers, not {kind.__name__}")
+    prompt = list(map(int, prompt))
+    for token in (min(prompt), max(prompt)):
+        if not 0 <= token < config.vocab_size:
             raise InputError("prompt", f"token id {token} is outside 0 to {config.vocab_size - 1}")
-        prompt.append(int(token))
     return prompt
 
 

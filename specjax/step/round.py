@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,8 @@ def propose(drafter: Drafter, cache: Cache, batch: Batch | None = None) -> Tree:
     if not isinstance(tree, Tree) or any(x.shape != expected for x in jax.tree.leaves(tree)):
         got = jax.tree.map(jnp.shape, tree)
         raise InputError("drafter", f"must propose a Tree of {expected} arrays, not {got}")
-    return tree
+    types: list[Any] = [jnp.int32, jnp.int32, bool, jnp.float32]
+    return Tree(*map(jnp.asarray, jax.tree.leaves(tree), types))
 
 
 def _checked(tree: Tree, rows: Slots, drafter: Drafter, token_count: int) -> tuple[Tree, jax.Array]:

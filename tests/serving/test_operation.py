@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import signal
 import socket
 import ssl
@@ -208,3 +209,13 @@ def test_a_port_in_use_is_named_before_loading(server, capsys):
     port = server.grpc_address.split(":")[1]
     assert main(["serve", "--model-path", "/no/model", "--port", "0", "--grpc-port", port]) == 2
     assert "error: grpc_port: can't listen" in capsys.readouterr().err
+
+
+def test_the_client_examples_run(server, monkeypatch, capsys):
+    for name, address, said in (
+        ("grpc_stream", server.grpc_address, "accept length"),
+        ("openai_json", server.http_address, "{"),
+    ):
+        monkeypatch.setattr(sys, "argv", [name, address])
+        runpy.run_path(str(FIXTURES.parents[1] / f"serving/examples/{name}.py"))
+        assert said in capsys.readouterr().out

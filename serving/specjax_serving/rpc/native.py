@@ -91,7 +91,7 @@ class NativeServicer(SpecjaxServicer):
     @rpc
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         prompt, variables = _prompt(request)
-        return pb.TokenizeResponse(token_ids=(await self._service.tokenize([prompt], variables))[0])
+        return pb.TokenizeResponse(token_ids=await self._service.tokenize(prompt, variables))
 
     @rpc
     async def GetModelInfo(self, request: object, context: Context) -> pb.ModelInfo:

@@ -1,0 +1,27 @@
+"""Moves a pytree between host and device as one buffer, since each transfer has a fixed cost.
+
+Leaves are bool or four bytes wide. Both functions work on the host and under jit.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def pack(tree: Any) -> Any:
+    leaves = [leaf.ravel() for leaf in jax.tree.leaves(tree)]
+    words = [x.astype(np.int32) if x.dtype == bool else x.view(np.int32) for x in leaves]
+    return (jnp if isinstance(words[0], jax.Array) else np).concatenate(words)
+
+
+def unpack[T](words: Any, like: T) -> T:
+    """The inverse of `pack`, given a tree with the same shapes and types."""
+    leaves, structure = jax.tree.flatten(like)
+    parts, start = [], 0
+    for leaf in leaves:
+        part = words[start : (start := start + math.prod(leaf.shape))].reshape(leaf.shape)
+        parts.append(part != 0 if leaf.dtype == bool else part.view(leaf.dtype))
+    return jax.tree.unflatten(structure, parts)
