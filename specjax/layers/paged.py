@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 
 @jax.tree_util.register_dataclass
@@ -34,4 +35,5 @@ class PagedKV:
         # One flat index: XLA would transpose the whole pool to scatter along several axes.
         row = jnp.where(token < counts[request], row, rows)
         flat = self.pool.reshape(rows, head_dim).at[row].set(kv, mode="drop")
-        return flat.reshape(self.pool.shape)
+        # With a single KV head XLA may pick another layout here, and then copy the pool back.
+        return with_layout_constraint(flat.reshape(self.pool.shape), Layout(tuple(range(6))))
