@@ -54,7 +54,7 @@ def neighbours_ms_a_round(engine: Engine, schema: dict | None) -> float:
 
 
 async def measure(engine: Engine) -> None:
-    flags = "--concurrency", "1", "64"
+    flags = "--concurrency", "1", "64", "--prompt-seed", "0"
     for own, remote in zip(
         await in_process(engine, *flags), await over_grpc(engine, *flags), strict=True
     ):

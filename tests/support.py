@@ -48,6 +48,15 @@ def grow_vocabulary(folder, rows, scale):
     return folder
 
 
+def with_nan_token(tmp_path):
+    """The tiny Qwen3, in which token 299 has an embedding of NaN."""
+    folder = copy_of("qwen3", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][299] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
 def thinking_copy(tmp_path):
     """The tiny Qwen3 with `<think>` and `</think>` as tokens 300 and 301, then padding."""
     folder = grow_vocabulary(copy_of("qwen3", tmp_path, vocab_size=320), 320, -1)

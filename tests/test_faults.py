@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from specjax import InputError, SamplingParams, load_model
 from specjax.drafters.tree import ancestry
@@ -25,6 +24,7 @@ from tests.support import (
     on_core,
     random_prompt,
     tiny_engine,
+    with_nan_token,
 )
 
 PROMPT = random_prompt(0, 15)
@@ -194,10 +194,7 @@ def test_padding_and_rejected_nodes_write_to_no_page():
 
 
 def test_nan_logits_fail_that_request_alone(tmp_path):
-    folder = copy_of("qwen3", tmp_path)
-    tensors = load_file(folder / "model.safetensors")
-    tensors["model.embed_tokens.weight"][299] = np.nan
-    save_file(tensors, folder / "model.safetensors")
+    folder = with_nan_token(tmp_path)
     prompt = random_prompt(1, 16)  # One whole page, which the broken request computes first.
     with tiny_engine(folder, drafter=ScriptedDrafter(4)) as engine:
         load_scripts(engine, {0: ([299] * 30, PERFECT)})  # Every draft is broken too.

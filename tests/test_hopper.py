@@ -165,6 +165,16 @@ def test_a_model_drafting_for_itself_is_always_right(dtype):
 
 
 @pytest.mark.gpu
+def test_prompt_logprobs_equal_those_of_decoding():
+    options = {"kernels": "hopper", "max_running_requests": 1, "chunked_prefill_size": 100}
+    with Engine(TINY, **options) as engine:
+        (first,) = engine.generate([[5, 6, 7]], mixed_params(2, 200)[1])
+        scoring = SamplingParams(max_new_tokens=1, prompt_logprobs=True)
+        (second,) = engine.generate([[5, 6, 7, *first.token_ids]], scoring)
+    assert second.prompt_logprobs.logprobs[2:] == first.logprobs
+
+
+@pytest.mark.gpu
 def test_bfloat16_logits_are_close_to_transformers():
     expected = np.load(FIXTURES / "qwen3.npz")
     model = load_model(TINY, dtype="bfloat16", kernels="hopper")

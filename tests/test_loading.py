@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from specjax import InputError, load_model, load_tokenizer
 from specjax.loading.config import read_config
 from specjax.loading.source import locate
+from specjax.loading.tokenizer import choose_tokenizer
 from tests.support import FIXTURES, TINY, copy_of
 
 
@@ -139,3 +140,10 @@ def test_tokens_listed_only_in_the_tokenizer_config_are_known(tmp_path):
     listed = {"added_tokens_decoder": {"300": {"content": "<think>", "special": False}}}
     file.write_text(json.dumps(json.loads(file.read_text()) | listed))
     assert load_tokenizer(file.parent).encode("<think>") == [300]
+
+
+def test_a_chat_template_may_come_in_a_json_file():
+    named = choose_tokenizer(
+        FIXTURES / "llama2", None, str(FIXTURES / "qwen2/tokenizer_config.json")
+    )
+    assert named.chat_template == load_tokenizer(TINY).chat_template

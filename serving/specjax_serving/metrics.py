@@ -42,7 +42,7 @@ class Metrics:
         self._tokens = counter(
             "tokens", "Of finished samples. Cached ones are prefix-cache hits.", "kind"
         )
-        self.refusals = counter("refusals", "Requests that were refused.", "reason")
+        self.refusals = counter("refusals", "Calls that were refused, or that failed.", "reason")
         registry.register(self)
 
     def finished(self, result: Result, seconds_after_first_token: float) -> None:
@@ -58,6 +58,10 @@ class Metrics:
             self._tokens.labels(kind).inc(count)
         if len(result.token_ids) > 1:
             self._per_token.observe(seconds_after_first_token / (len(result.token_ids) - 1))
+
+    def abandoned(self, samples: int) -> None:
+        """Samples whose reader left before their end."""
+        self._samples.labels("abort").inc(samples)
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats

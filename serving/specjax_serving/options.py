@@ -19,8 +19,10 @@ _NEEDLESS_VALUES = {
     "--moe-runner-backend": _CUDA_ONLY,
     "--cuda-graph-max-bs": _CUDA_ONLY,
     "--scheduler-recv-interval": _CUDA_ONLY,
+    "--reasoning-parser": "reasoning is split off whenever the model has <think> tokens",
 }
 _NEEDLESS_SWITCHES = {
+    "--disable-cuda-graph": _CUDA_ONLY,
     "--enable-symm-mem": _CUDA_ONLY,
     "--trust-remote-code": "code from a checkpoint is never run",
     "--enable-metrics": "/metrics is always on",

@@ -6,7 +6,7 @@ import dataclasses
 import hmac
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Any
 
 from specjax import Delta, Engine, EngineError, InputError, Result, SamplingParams
@@ -14,12 +14,11 @@ from specjax.engine.engine import Stats
 from specjax.engine.prompts import token_ids
 from specjax.engine.streams import AsyncStream
 from specjax.errors import check_int
+from specjax.loading.chat import plain
 from specjax_serving.errors import (
-    EXPECTED,
     GenerationError,
     OverloadedError,
     UnavailableError,
-    status_of,
 )
 from specjax_serving.metrics import Metrics
 from specjax_serving.options import ServerOptions
@@ -27,6 +26,14 @@ from specjax_serving.options import ServerOptions
 logger = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 0.5
+_LARGE_INPUT = 2**16
+
+
+def _characters(prompt: object) -> int:
+    """Of text, or of the text in a chat."""
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
+        return sum(len(plain(message)["content"]) for message in prompt)
+    return len(prompt) if isinstance(prompt, str) else 0
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
@@ -42,6 +49,19 @@ def joined(deltas: Sequence[Delta]) -> Delta:
     return dataclasses.replace(deltas[0], text=text, result=deltas[-1].result, **lists)
 
 
+def _without_output(delta: Delta) -> Delta:
+    """For a request of no tokens. The engine always samples one token."""
+    nothing: dict[str, Any] = {
+        "text": "",
+        "token_ids": [],
+        "logprobs": delta.logprobs and [],
+        "top_logprobs": None,
+    }
+    assert delta.result
+    result = dataclasses.replace(delta.result, finish_reason="length", matched_stop=None, **nothing)
+    return dataclasses.replace(delta, result=result, **nothing)
+
+
 @dataclasses.dataclass(eq=False)
 class Call:
     """One client's samples. Sample i belongs to `prompts[i]`."""
@@ -51,7 +71,8 @@ class Call:
     arrived: float
     metrics: Metrics
     interval: int
-    edit: Callable[[Delta], Delta] | None = None  # Applied to each delta as it arrives.
+    only_scores: Collection[int] = ()  # Samples that want their prompt scored, and no output.
+    ended: int = 0
 
     async def deltas(self) -> AsyncIterator[Delta]:
         """Joins what has piled up, so a slow reader gets fewer messages and delays nobody."""
@@ -59,7 +80,7 @@ class Call:
         started: dict[int, float] = {}
         due: dict[int, None] = {}
         async for delta in self.stream:
-            delta = self.edit(delta) if self.edit else delta
+            delta = _without_output(delta) if delta.index in self.only_scores else delta
             index, result = delta.index, delta.result
             held.setdefault(index, []).append(delta)
             if (
@@ -73,6 +94,7 @@ class Call:
                 if delta.token_ids:
                     self.metrics.first_token.observe(started[index] - self.arrived)
             if result:
+                self.ended += 1
                 self.metrics.finished(result, time.monotonic() - started[index])
                 if result.error:
                     raise GenerationError(result.error)
@@ -102,7 +124,9 @@ class Service:
         self.fault: str | None = None
         self.draining = False
         self._calls: dict[object, Call | None] = {}  # By request id; None while it is tokenized.
+        self._aborted_early: set[object] = set()
         self._samples = 0
+        self._large_inputs = asyncio.Lock()
 
     @property
     def problem(self) -> str | None:
@@ -117,7 +141,19 @@ class Service:
         return scheme.lower() == "bearer" and hmac.compare_digest(given, expected)
 
     async def tokenize(self, prompt: object, variables: Mapping[str, Any]) -> list[int]:
-        return await asyncio.to_thread(token_ids, prompt, self.engine.tokenizer, variables)
+        async with self._turn_to_tokenize([prompt]):
+            return await asyncio.to_thread(token_ids, prompt, self.engine.tokenizer, variables)
+
+    def _turn_to_tokenize(
+        self, prompts: Sequence[object]
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Refuses text that can't fit. Large inputs take turns, so that small ones never wait."""
+        sizes, tokenizer = list(map(_characters, prompts)), self.engine.tokenizer
+        if tokenizer and max(sizes) > self.engine.context_length * tokenizer.longest_token:
+            raise InputError(
+                "prompt", f"is too long for the context of {self.engine.context_length} tokens"
+            )
+        return self._large_inputs if sum(sizes) > _LARGE_INPUT else contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
     async def generate(
@@ -129,15 +165,15 @@ class Service:
     ) -> AsyncIterator[Call]:
         """Runs each prompt with its params. However the block is left, the samples are freed."""
         arrived, key, samples = time.monotonic(), request_id or object(), sum(p.n for p in params)
-        try:
-            self._check(params, samples, key)
-        except EXPECTED as error:
-            self.metrics.refusals.labels(status_of(error).name).inc()
-            raise
+        self._check(params, samples, key)
         self._calls[key] = None
         self._samples += samples
         try:
-            with await self.engine.start(prompts, params, variables) as stream:
+            async with self._turn_to_tokenize(prompts):
+                stream = await self.engine.start(prompts, params, variables)
+            with stream:
+                if key in self._aborted_early:
+                    stream.abort()
                 if self.fault:
                     raise UnavailableError(self.fault)
                 call = self._calls[key] = Call(
@@ -145,7 +181,9 @@ class Service:
                 )
                 yield call
         finally:
-            del self._calls[key]
+            if left := self._calls.pop(key):
+                self.metrics.abandoned(samples - left.ended)
+            self._aborted_early.discard(key)
             self._samples -= samples
 
     def _check(self, params: Sequence[SamplingParams], samples: int, key: object) -> None:
@@ -177,7 +215,9 @@ class Service:
     def abort(self, request_id: str) -> bool:
         if call := self._calls.get(request_id):
             call.stream.abort()
-        return call is not None
+        elif request_id in self._calls:
+            self._aborted_early.add(request_id)
+        return request_id in self._calls
 
     async def flush_cache(self) -> None:
         if self.fault:

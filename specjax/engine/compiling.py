@@ -26,6 +26,8 @@ def compiler_options(platform: str) -> dict[str, Any]:
         # Outside a CUDA graph, a branch or a loop makes the host wait for its condition.
         commands = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,CONDITIONAL,WHILE"
         options["xla_gpu_enable_command_buffer"] = commands
+        # It hands kernels views into other buffers, which Mosaic GPU refuses unless aligned.
+        options["xla_gpu_enable_dynamic_slice_fusion"] = False
     return options
 
 

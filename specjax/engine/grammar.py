@@ -102,6 +102,7 @@ class Grammars:
         except ValueError as error:
             raise InputError(field, str(error)) from error
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        matcher.compute_bitmask()  # Fails if nothing at all can match.
         if params.allow_thinking and not matcher.is_error():
             matcher = LLMatcher(
                 self._vocabulary, self._after_thinking(grammar, prompt), log_level=0

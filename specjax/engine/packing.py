@@ -1,6 +1,9 @@
 """Moves a pytree between host and device as one buffer, since each transfer has a fixed cost.
 
 Leaves are bool or four bytes wide. Both functions work on the host and under jit.
+
+Never pack what a kernel reads directly, such as a page table. XLA would hand it a view into the
+buffer, and Mosaic GPU refuses an operand that is not aligned to 256 bytes.
 """
 
 import math

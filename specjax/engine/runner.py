@@ -60,7 +60,7 @@ class Runner:
         self._platform, self._vocab_size = model.device.platform, model.config.vocab_size
         self._everywhere = sharding_of(model.mesh, ())
         # Every prefill returns its hidden states in this one shape, so one program scores them.
-        hidden = budget.chunk + TILE, model.config.width
+        hidden = budget.chunk, model.config.width
         self._hidden = jax.ShapeDtypeStruct(hidden, model.dtype, sharding=self._everywhere)
         self._unguided: dict[Shape, jax.Array] = {}
         self._results: dict[Program, Any] = {}  # The shapes of what each program sends back.
@@ -91,7 +91,7 @@ class Runner:
 
     def launch(self, step: Step, guide: Guide | None) -> tuple[Pending[Accepted], jax.Array | None]:
         """After a prefill, also returns its hidden states."""
-        batch = pack(self._batch(step.shape.rows, step.stays))
+        batch = self._batch(step.shape.rows, step.stays)
         allowed = self._unguided[step.shape] if guide is None else pack(guide)
         words, self.cache, hidden = self.executables[step.shape](
             self._weights, self.cache, batch, allowed
@@ -99,7 +99,7 @@ class Runner:
         return self._pending(step.shape, words), hidden
 
     def preview(self, step: Step) -> Pending[Tree]:
-        program, batch = Preview(step.shape.rows), pack(self._batch(step.shape.rows, step.stays))
+        program, batch = Preview(step.shape.rows), self._batch(step.shape.rows, step.stays)
         return self._pending(program, *self.executables[program](self._weights, self.cache, batch))
 
     def score(
@@ -137,29 +137,30 @@ class Runner:
 
     def _lower(self, program: Program) -> jax.stages.Lowered:
         def lower(
-            function: Callable[..., Any], held: Any, *sent: Any, **options: Any
+            function: Callable[..., Any], held: list[Any], *sent: Any, **options: Any
         ) -> jax.stages.Lowered:
-            """`held` is on the device. Each of `sent`, and the first result, travels packed."""
+            """The arguments in `held` go as they are; those `sent`, and the result, packed."""
 
-            def step(weights: list[jax.Array], held: Any, *packed: jax.Array) -> Any:
+            def step(weights: list[jax.Array], *args: Any) -> Any:
                 model, drafter = jax.tree.unflatten(structure, weights)
-                result, *kept = function(model, drafter, held, *map(unpack, packed, sent))
+                unpacked = map(unpack, args[len(held) :], sent)
+                result, *kept = function(model, drafter, *args[: len(held)], *unpacked)
                 results[program] = jax.eval_shape(lambda: result)
                 return pack(result), *kept
 
-            return jax.jit(step, **options).lower(self._weights, held, *map(pack, sent))
+            return jax.jit(step, **options).lower(self._weights, *held, *map(pack, sent))
 
         structure, results = self._structure, self._results
         if program == "score":
             arguments = np.int32(0), np.zeros(TILE, np.int32), np.int32(0)
             return lower(
                 lambda model, _, hidden, args: [score(model, hidden, *args)],
-                self._hidden,
+                [self._hidden],
                 arguments,
             )
         batch = self._batch(program.rows, [])
         if isinstance(program, Preview):
-            return lower(lambda _, *args: [propose(*args)], self.cache, batch)
+            return lower(lambda _, *args: [propose(*args)], [self.cache, batch])
         guide = self.blank_guide(program)
         self._unguided[program] = self._placed(pack(guide))
         function: Callable[..., Any] = functools.partial(_round, force=self._force_single_token)
@@ -168,7 +169,9 @@ class Runner:
                 _prefill, width=program.prefill_width, rows=self._hidden.shape[0]
             )
         shardings = self._everywhere, self._shardings, self._everywhere
-        return lower(function, self.cache, batch, guide, donate_argnums=1, out_shardings=shardings)
+        return lower(
+            function, [self.cache, batch], guide, donate_argnums=1, out_shardings=shardings
+        )
 
 
 def _round(

@@ -1,8 +1,10 @@
 """The device's limits, measured in the same run as whatever is compared with them."""
 
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,6 +27,26 @@ def seconds_a_call(call: Callable[[], Any], budget: float = 0.1) -> float:
     run(1)
     calls = max(1, min(100, int(budget / run(1))))
     return statistics.median(run(calls) for _ in range(3))
+
+
+def device_seconds(call: Callable[[], Any]) -> float:
+    """On a GPU, the time inside kernels, since launching a small one takes longer than it does."""
+    if jax.default_backend() != "gpu":
+        return seconds_a_call(call)
+    calls = 5
+    jax.block_until_ready(call())
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            jax.block_until_ready([call() for _ in range(calls)])
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    streams = [
+        line
+        for plane in profile.planes
+        if "GPU" in plane.name
+        for line in plane.lines
+        if "Stream" in line.name
+    ]
+    return sum(event.duration_ns for line in streams for event in line.events) / calls / 1e9
 
 
 def read_rate() -> float:

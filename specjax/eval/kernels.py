@@ -118,7 +118,7 @@ def _microseconds(compiled: jax.stages.Compiled, inputs: list[list[jax.ShapeDtyp
     # A short random run, repeated: as good for timing, and far quicker to make.
     values = [np.resize(generator.normal(size=65537).astype(x.dtype), x.shape) for x in inputs[0]]
     copies = [[jnp.array(value) for value in values] for _ in inputs]
-    return floor.seconds_a_call(lambda: compiled(copies)) / len(copies) * 1e6
+    return floor.device_seconds(lambda: compiled(copies)) / len(copies) * 1e6
 
 
 def measure(args: argparse.Namespace) -> Report:

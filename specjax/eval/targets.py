@@ -114,7 +114,7 @@ async def _over_http(url: str, key: str | None) -> AsyncIterator[Target]:
             response = await session.post(
                 f"{url}/chat/completions", json=body | {"messages": messages}
             )
-            if response.ok or "chat template" not in await response.text():
+            if response.ok or "no chat template" not in await response.text():
                 return response
         return await session.post(f"{url}/completions", json=body | {"prompt": prompt})
 
@@ -130,6 +130,11 @@ async def _over_http(url: str, key: str | None) -> AsyncIterator[Target]:
                 if "error" in event:
                     raise EngineError(f"{url}: {event['error']}")
                 for choice in event.get("choices") or ():
+                    if choice.get("delta") in (
+                        {"role": "assistant"},
+                        {"role": "assistant", "content": ""},
+                    ):
+                        continue  # Some servers send this before any token exists.
                     message = choice.get("delta") or {"content": choice.get("text")}
                     yield Piece(
                         (message.get("reasoning_content") or "") + (message.get("content") or "")

@@ -1,11 +1,13 @@
 """Measures tokens a second and latency by concurrency, in process or against a server.
 
-Prompts are random token ids, the same for every target, and each answer runs to its full length.
+Prompts are random token ids, and each answer runs to its full length. To compare two targets, give
+both one --prompt-seed; a server that has seen those prompts will have them cached.
 """
 
 import argparse
 import asyncio
 import dataclasses
+import secrets
 import time
 from typing import Any
 
@@ -28,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shared-prefix", type=int, default=0, help="of those, the ones that all share"
     )
+    parser.add_argument(
+        "--prompt-seed",
+        type=int,
+        default=secrets.randbits(32),
+        help="default: new prompts each run",
+    )
     targets.add_server_flags(parser)
     commands.add_sampling_flags(parser, max_new_tokens=256, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
@@ -36,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _prompts(args: argparse.Namespace, salt: int, count: int) -> list[list[int]]:
     def draw(seed: list[int], *shape: int) -> Any:
         return (
-            np.random.default_rng([args.seed % 2**64, *seed]).integers(*_TOKEN_IDS, shape).tolist()
+            np.random.default_rng([args.prompt_seed % 2**64, *seed])
+            .integers(*_TOKEN_IDS, shape)
+            .tolist()
         )
 
     prefix, own = draw([0], args.shared_prefix), args.input_len - args.shared_prefix

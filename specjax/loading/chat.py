@@ -12,7 +12,7 @@ import jinja2
 import jinja2.sandbox
 
 from specjax.errors import InputError
-from specjax.loading.source import read_json, read_text
+from specjax.loading.source import parse_object, read_json, read_text
 
 type Message = Mapping[str, Any]
 
@@ -23,8 +23,11 @@ def find_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
     """`settings` is the content of tokenizer_config.json."""
     if (file := folder / "chat_template.jinja").exists():
         return read_text(file)
-    found = read_json(folder / "chat_template.json").get("chat_template")
-    found = found or settings.get("chat_template")
+    return _template_in(read_json(folder / "chat_template.json")) or _template_in(settings)
+
+
+def _template_in(settings: Mapping[str, Any]) -> str | None:
+    found = settings.get("chat_template")
     if isinstance(found, list):
         found = next((t.get("template") for t in found if t.get("name") == "default"), None)
     return found
@@ -50,6 +53,8 @@ def _compile(source: str) -> jinja2.Template:
 def read_template(file: Path) -> str:
     """Reads a template that the user named, and checks that it compiles."""
     source = read_text(file)
+    if file.suffix.lower() == ".json":  # As in chat_template.json or tokenizer_config.json.
+        source = str(_template_in(parse_object(str(file), source)))
     try:
         _compile(source)
     except jinja2.TemplateSyntaxError as error:

@@ -54,6 +54,7 @@ class Tokenizer:
         except Exception as error:  # The library raises plain Exception.
             raise InputError(str(file), f"is not a valid tokenizer: {error}") from error
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
+        self.longest_token = max(map(len, self.vocabulary), default=0)
         self.size = max(self.vocabulary.values(), default=-1) + 1
 
         self.chat_template = chat.find_template(folder, settings)
@@ -99,8 +100,11 @@ class Tokenizer:
                 return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
-        messages = hide([chat.plain(message) for message in messages])
-        text = _check_text(chat.render(self.chat_template, messages, self._named | hide(variables)))
+        try:
+            messages, variables = hide(([chat.plain(message) for message in messages], variables))
+        except RecursionError:
+            raise InputError("messages", "are nested too deeply") from None
+        text = _check_text(chat.render(self.chat_template, messages, self._named | variables))
         if mark not in text:
             return _ids(self._tokenizer, text, framed=False)
         ids: list[int] = []

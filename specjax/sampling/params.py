@@ -109,7 +109,10 @@ def _logit_bias(given: object) -> dict[int, float]:
     if not isinstance(given, Mapping):
         raise InputError("logit_bias", f"must map token ids to numbers, not {given!r}")
     # JSON has only strings for keys.
-    ids = (int(key) if isinstance(key, str) and key.isdecimal() else key for key in given)
+    ids = (
+        int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        for key in given
+    )
     return {
         check_int("logit_bias", token, 0): check_number("logit_bias", bias, -1e9, 1e9)
         for token, bias in zip(ids, given.values(), strict=True)

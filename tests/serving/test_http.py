@@ -174,6 +174,13 @@ def test_sglangs_generate(server, served):
     assert http(server.http_address, "/flush_cache", b"")[0] == 200
     (again,) = http(server.http_address, "/generate", body | {"input_ids": [prompt]})[1]
     assert again["meta_info"]["cached_tokens"] == 0
+    scoring = {
+        "sampling_params": {"max_new_tokens": 0},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+    }
+    scored = http(server.http_address, "/generate", body | scoring)[1]
+    assert (scored["output_ids"], len(scored["meta_info"]["input_token_logprobs"])) == ([], 20)
 
 
 @pytest.mark.parametrize(
@@ -203,6 +210,10 @@ def test_sglangs_generate(server, served):
         ("/v1/completions", b"[" * 100_000, "body"),
         ("/v1/completions", b'{"seed": ' + b"9" * 5000 + b"}", "body"),
         ("/generate", {"text": "a", "sampling_params": {"ebnf": "x"}}, "ebnf"),
+        ("/v1/completions", {"prompt": "a", "regex": r"[^\s\S]"}, "regex"),
+        ("/v1/completions", {"prompt": "a", "logit_bias": {"9" * 5000: 1}}, "logit_bias"),
+        ("/v1/completions", {"prompt": "a" * 10**6}, "prompt"),
+        ("/abort_request", {}, "rid"),
         ("/generate", {"text": "a", "input_ids": [5]}, "text"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -225,6 +236,7 @@ def test_metrics_follow_the_traffic(server, client):
     before = scrape()
     for _ in range(2):
         client.completions.create(model="m", prompt=[9] * 20, max_tokens=9, logit_bias={9: 100})
+    http(server.http_address, "/v1/completions", {"prompt": "a", "top_p": 7})
     after = scrape()
     expected = {
         ("time_to_first_token_seconds_count",): 2,
@@ -233,6 +245,7 @@ def test_metrics_follow_the_traffic(server, client):
         ("tokens_total", "cached"): 16,
         ("accepted_at_depth_total", "0"): 4,
         ("accepted_at_depth_total", "3"): 4,
+        ("refusals_total", "invalid_request_error"): 1,
         ("waiting_requests",): 0,
         ("pages", "used"): 0,
     }

@@ -1,5 +1,6 @@
 """Keys, TLS, limits, a failing engine, and the command from start to SIGTERM."""
 
+import contextlib
 import json
 import re
 import runpy
@@ -19,9 +20,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from specjax.cli import main
 from specjax_serving.client import Client, SamplingParams
 from tests.serving.support import assert_settles, eventually, http, paused, running
-from tests.support import FIXTURES, TINY, on_core
+from tests.support import FIXTURES, TINY, on_core, tiny_engine, with_nan_token
 
 BRIEF = {"prompt": [5], "max_tokens": 2}
+
+
+def raw_request(body):
+    text = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(text)}"
+    return f"{head}\r\n\r\n{text}".encode()
 
 
 def grpc_code(call):
@@ -91,26 +98,75 @@ def test_a_full_queue_and_a_large_body_are_refused_at_once(served):
         assert http(server.http_address, "/v1/completions", BRIEF)[0] == 200
 
 
-def test_a_reader_that_takes_nothing_delays_nobody_and_is_dropped(served):
-    # Each event of this route repeats the ones before, so the socket's buffers soon fill.
-    sampling = {"max_new_tokens": 120, "ignore_eos": True, "n": 8}
-    body = json.dumps(
-        {
-            "input_ids": [5],
-            "sampling_params": sampling,
-            "stream": True,
-            "return_logprob": True,
-            "top_logprobs_num": 20,
-        }
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_reader_that_takes_nothing_delays_nobody_and_is_dropped(served, stream, monkeypatch):
+    monkeypatch.setattr(
+        "specjax_serving.web.completions._Choice._spell", lambda _, token: f"{token:9000}"
     )
-    head = f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+    body = {"prompt": [5], "max_tokens": 100, "ignore_eos": True, "logprobs": 20, "stream": stream}
     with running(served, send_timeout=1) as server, socket.socket() as reader:
-        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         reader.connect(("127.0.0.1", int(server.http_address.split(":")[1])))
-        reader.sendall(f"{head}\r\n\r\n{body}".encode())
+        reader.sendall(raw_request(body))
         eventually(lambda: server.service._calls)
         assert http(server.http_address, "/v1/completions", BRIEF)[0] == 200
         assert_settles(server)
+        received = 0
+        with contextlib.suppress(ConnectionError):
+            while data := reader.recv(2**20):
+                received += len(data)
+    assert received < 100 * 20 * 9000
+
+
+def test_a_client_that_hangs_up_frees_its_request(server, served):
+    with paused(served):
+        with socket.create_connection(server.http_address.split(":")) as client:
+            client.sendall(raw_request(BRIEF))
+            eventually(lambda: server.service._calls)
+        eventually(lambda: not server.service._calls)
+    assert_settles(server)
+
+
+def test_an_abort_that_comes_while_the_prompt_is_tokenized_counts(server, served, monkeypatch):
+    prepare = served._prepare
+
+    def slow(*args):
+        assert http(server.http_address, "/abort_request", {"rid": "early"})[1] == {"found": True}
+        return prepare(*args)
+
+    monkeypatch.setattr(served, "_prepare", slow)
+    body = {"input_ids": [5], "rid": "early", "sampling_params": {"ignore_eos": True, "n": 40}}
+    assert http(server.http_address, "/generate", body)[1][-1]["meta_info"]["finish_reason"] == {
+        "type": "abort"
+    }
+
+
+def test_draining_refuses_new_calls_and_ends_old_ones_at_its_timeout(served):
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as stack:
+        server = stack.enter_context(running(served, drain_timeout=3))
+        with paused(served):
+            stuck = threads.submit(http, server.http_address, "/v1/completions", BRIEF)
+            eventually(lambda: server.service._calls)
+            stopped = threads.submit(stack.close)
+            eventually(lambda: server.service.draining)
+            assert healthy(server) == (False, False)
+            assert (
+                "shutting down"
+                in http(server.http_address, "/v1/completions", BRIEF)[1]["error"]["message"]
+            )
+            assert "shut down before" in stuck.result()[1]["error"]["message"]
+            stopped.result()
+
+
+def test_logits_that_are_not_finite_fail_that_call_alone(tmp_path):
+    with (
+        tiny_engine(with_nan_token(tmp_path), max_running_requests=1) as engine,
+        running(engine) as server,
+    ):
+        assert http(server.http_address, "/v1/completions", BRIEF | {"prompt": [299]})[0] == 500
+        with Client(server.grpc_address) as client:
+            assert grpc_code(lambda: client.generate([299])) == "INTERNAL"
+        assert http(server.http_address, "/v1/completions", BRIEF | {"temperature": 0})[0] == 200
+        assert healthy(server) == (True, True)
 
 
 def test_a_stalled_engine_turns_health_red_and_fails_its_callers(served):
@@ -135,7 +191,8 @@ def test_a_dead_engine_turns_health_red(served, monkeypatch):
         eventually(lambda: healthy(server) == (False, False))
 
 
-def test_a_launch_line_serves_and_sigterm_drains(tmp_path, capsys):
+def test_a_launch_line_serves_and_sigterm_drains(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("SGLANG_ENABLE_SPEC_V2", "1")
     template = tmp_path / "chat.jinja"
     template.write_text("{{ messages[0].content }}", encoding="utf-8-sig")
     flags = f"""--model-path {TINY} --tokenizer-path {FIXTURES / "qwen2"} --chat-template {template}

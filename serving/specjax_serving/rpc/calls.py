@@ -14,7 +14,12 @@ from specjax_serving.service import Service
 type Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def rpc[S, Q, R](
+class Servicer:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+
+def rpc[S: Servicer, Q, R](
     method: Callable[[S, Q, Context], Awaitable[R]],
 ) -> Callable[[S, Q, Context], Awaitable[R]]:
     @functools.wraps(method)
@@ -22,6 +27,7 @@ def rpc[S, Q, R](
         try:
             return await method(self, request, context)
         except EXPECTED as error:
+            self._service.metrics.refusals.labels(status_of(error).name).inc()
             await context.abort(status_of(error).grpc, str(error)[:1000])
 
     return guarded
@@ -33,6 +39,8 @@ async def send(service: Service, context: Context, message: Message) -> None:
             await context.write(message)
     except TimeoutError:
         raise UnavailableError("the stream was dropped, because nobody was reading it") from None
+    except grpc.aio.InternalError:  # The client left just now, before gRPC could cancel us.
+        raise asyncio.CancelledError from None
 
 
 def set_fields(message: Message) -> dict[str, Any]:

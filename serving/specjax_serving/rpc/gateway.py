@@ -4,14 +4,15 @@ import datetime
 import time
 from typing import Any
 
+import grpc
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerServicer
 
 from specjax import Delta, InputError, SamplingParams
 from specjax_serving import info
-from specjax_serving.rpc.calls import Context, rpc, send, set_fields
-from specjax_serving.service import Service, joined, result_of
+from specjax_serving.rpc.calls import Context, Servicer, rpc, send, set_fields
+from specjax_serving.service import joined, result_of
 
 _READ = {
     "request_id",
@@ -80,10 +81,7 @@ def _complete(whole: Delta, keep_stop_token: bool) -> pb.GenerateComplete:
     )
 
 
-class GatewayServicer(TokenSpeedSchedulerServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
+class GatewayServicer(Servicer, TokenSpeedSchedulerServicer):
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         service, params, prompt = self._service, _params(request), list(request.tokenized.input_ids)
@@ -183,3 +181,8 @@ class GatewayServicer(TokenSpeedSchedulerServicer):
     async def FlushCache(self, request: object, context: Context) -> common.FlushCacheResponse:
         await self._service.flush_cache()
         return common.FlushCacheResponse(success=True, message="flushed")
+
+    async def _absent(self, request: object, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "specjax doesn't offer this")
+
+    GetTokenizer = SubscribeKvEvents = StartProfile = StopProfile = _absent

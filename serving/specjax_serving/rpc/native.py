@@ -1,5 +1,6 @@
 """The specjax.v1 service."""
 
+import asyncio
 import contextlib
 import itertools
 from collections.abc import Sequence
@@ -9,8 +10,8 @@ from specjax import Delta, InputError, Result, SamplingParams
 from specjax.engine.output import TopLogprobs
 from specjax.loading.source import parse_object
 from specjax_serving import info
-from specjax_serving.rpc.calls import Context, rpc, send, set_fields
-from specjax_serving.service import Call, Service
+from specjax_serving.rpc.calls import Context, Servicer, rpc, send, set_fields
+from specjax_serving.service import Call
 from specjax_serving.v1 import specjax_pb2 as pb
 from specjax_serving.v1.specjax_pb2_grpc import SpecjaxServicer
 
@@ -59,10 +60,7 @@ def _sample(delta: Delta) -> pb.Sample:
     )
 
 
-class NativeServicer(SpecjaxServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
+class NativeServicer(Servicer, SpecjaxServicer):
     def _generate(
         self, request: pb.GenerateRequest
     ) -> contextlib.AbstractAsyncContextManager[Call]:
@@ -74,9 +72,13 @@ class NativeServicer(SpecjaxServicer):
         )
 
     @rpc
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async with self._generate(request) as call:
-            return pb.GenerateResponse(samples=map(_sample, await call.whole()))
+            response = pb.GenerateResponse()
+            for delta in await call.whole():
+                response.samples.append(_sample(delta))
+                await asyncio.sleep(0)  # Many samples with logprobs take long to write out.
+            await send(self._service, context, response)
 
     @rpc
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:

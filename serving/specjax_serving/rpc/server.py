@@ -12,6 +12,7 @@ from specjax import InputError
 from specjax_serving.rpc.calls import Context
 from specjax_serving.rpc.native import NativeServicer
 from specjax_serving.service import Service
+from specjax_serving.v1 import specjax_pb2 as pb
 from specjax_serving.v1.specjax_pb2_grpc import add_SpecjaxServicer_to_server
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,13 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
 
 
 def _add_services(server: grpc.aio.Server, service: Service) -> None:
-    add_SpecjaxServicer_to_server(NativeServicer(service), server)
-    names = ["specjax.v1.Specjax"]
+    native, names = NativeServicer(service), ["specjax.v1.Specjax"]
+    # On the wire, a stream of one message is a unary reply. Sent so, it can time out.
+    one_reply = grpc.unary_stream_rpc_method_handler(
+        native.Generate, pb.GenerateRequest.FromString, pb.GenerateResponse.SerializeToString
+    )
+    add_SpecjaxServicer_to_server(native, server)
+    server.add_registered_method_handlers(names[0], {"Generate": one_reply})
     if importlib.util.find_spec("smg_grpc_proto"):
         from smg_grpc_proto.generated import tokenspeed_scheduler_pb2_grpc as gateway
 

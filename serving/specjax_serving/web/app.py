@@ -4,18 +4,20 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from specjax_serving.errors import EXPECTED
+from specjax_serving.errors import EXPECTED, status_of
 from specjax_serving.service import Service
 from specjax_serving.web import openai, sglang
 from specjax_serving.web.chat import chat_completions
 from specjax_serving.web.completions import completions
 from specjax_serving.web.replies import SERVICE, describe, error_body, error_response
 
+_HEALTH = "/health", "/health_generate"
+
 
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     service = request.app[SERVICE]
-    if request.path != "/health" and not service.authorized(request.headers.get("Authorization")):
+    if request.path not in _HEALTH and not service.authorized(request.headers.get("Authorization")):
         return error_response(
             error_body(401, "authentication_error", "the API key is missing or wrong")
         )
@@ -24,6 +26,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             raise web.HTTPRequestEntityTooLarge(service.options.max_body_bytes, size)
         return await handler(request)
     except EXPECTED as error:
+        service.metrics.refusals.labels(status_of(error).name).inc()
         return error_response(describe(error))
     except web.HTTPClientError as error:
         return error_response(error_body(error.status, "invalid_request_error", error.text or ""))
@@ -55,7 +58,7 @@ def make_app(service: Service) -> web.Application:
             web.post("/flush_cache", sglang.flush_cache),
             web.get("/get_model_info", sglang.get_model_info),
             web.get("/get_server_info", sglang.get_server_info),
-            web.get("/health", _health),
+            *(web.get(path, _health) for path in _HEALTH),
             web.get("/metrics", _metrics),
         ]
     )

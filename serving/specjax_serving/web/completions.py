@@ -1,7 +1,6 @@
 """/v1/completions"""
 
 import codecs
-import dataclasses
 from collections.abc import Sequence
 
 from aiohttp import web
@@ -68,19 +67,6 @@ class _Choice:
         return start
 
 
-def _without_output(delta: Delta) -> Delta:
-    """For max_tokens=0, which only scores the prompt. The engine always samples one token."""
-    nothing: Json = {
-        "text": "",
-        "token_ids": [],
-        "logprobs": delta.logprobs and [],
-        "top_logprobs": None,
-    }
-    assert delta.result
-    result = dataclasses.replace(delta.result, finish_reason="length", matched_stop=None, **nothing)
-    return dataclasses.replace(delta, result=result, **nothing)
-
-
 async def completions(request: web.Request) -> web.StreamResponse:
     service, fields = request.app[SERVICE], await read_fields(request)
     if (prompt := fields.take("prompt")) is None:
@@ -111,7 +97,7 @@ async def completions(request: web.Request) -> web.StreamResponse:
             for i, ids in enumerate(call.prompts)
         ]
         if most == 0:
-            call.edit = _without_output
+            call.only_scores = set(range(len(choices)))
         return await respond(
             request,
             common,

@@ -30,15 +30,17 @@ _SAMPLING = (
 # Unsupported options that clients send with the value that asks for nothing.
 _HARMLESS: dict[str, list[Any]] = {
     "best_of": [1],
+    "log_metrics": [True],
     "modalities": [["text"]],
     "no_stop_trim": [False],
     "parallel_tool_calls": [True, False],
     "return_hidden_states": [False],
+    "return_routed_experts": [False],
     "skip_special_tokens": [True],
     "spaces_between_special_tokens": [True],
     "store": [False],
     "suffix": [""],
-    "tool_choice": ["none"],
+    "tool_choice": ["none", "auto"],
     "tools": [[]],
 }
 

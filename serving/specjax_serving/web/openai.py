@@ -1,6 +1,7 @@
 """What the two OpenAI endpoints share: their common fields, the envelope and usage."""
 
 import dataclasses
+import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -13,7 +14,7 @@ from specjax.engine.output import accept_length
 from specjax.errors import check_int
 from specjax_serving.service import Call, result_of
 from specjax_serving.web.fields import Fields
-from specjax_serving.web.replies import SERVICE, Json, send_events
+from specjax_serving.web.replies import SERVICE, Json, send_events, send_json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,8 @@ def read_common(fields: Fields, least_tokens: int = 1) -> Common:
         if "json_schema" in sampling:
             raise InputError("response_format", "can't be combined with json_schema")
         sampling["json_schema"] = schema
-    fields.take("user")  # Only a label.
+    for label in ("user", "metadata"):  # They ask for nothing.
+        fields.take(label)
     options, model = fields.section("stream_options"), fields.take("model")
     common = Common(
         sampling, model and str(model), fields.switch("stream"), options.switch("include_usage")
@@ -111,7 +113,8 @@ async def respond(
         return await send_events(request, events())
     samples = await call.whole()
     usage = _usage(list(map(result_of, samples)), n)
-    return web.json_response(head | {"choices": list(map(choice, samples)), "usage": usage})
+    before = json.dumps(head | {"usage": usage}).removesuffix("}") + ', "choices": ['
+    return await send_json(request, map(choice, samples), before, "]}")
 
 
 async def models(request: web.Request) -> web.Response:

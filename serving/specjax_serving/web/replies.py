@@ -1,8 +1,8 @@
-"""Errors and server-sent events."""
+"""Errors, and replies that a slow reader can't hold on to."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from aiohttp import web
@@ -12,6 +12,7 @@ from specjax_serving.errors import EXPECTED, status_of
 from specjax_serving.service import Service
 
 SERVICE = web.AppKey("service", Service)
+_PIECE = 2**16
 
 type Json = dict[str, Any]
 
@@ -29,25 +30,48 @@ def error_response(body: Json) -> web.Response:
     return web.json_response(body, status=body["error"]["code"])
 
 
-async def send_events(request: web.Request, events: AsyncIterator[Json]) -> web.StreamResponse:
-    """Streams `events`. A failure part-way becomes a last event, since the status has been sent."""
+async def _send(
+    request: web.Request, content_type: str, texts: AsyncIterator[str]
+) -> web.StreamResponse:
+    """Writes `texts`, and hangs up on a reader that takes nothing for `send_timeout`."""
     response = web.StreamResponse(
-        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+        headers={"Content-Type": content_type, "Cache-Control": "no-cache"}
     )
-
-    async def send(data: str) -> None:
-        async with asyncio.timeout(request.app[SERVICE].options.send_timeout):
-            await response.write(f"data: {data}\n\n".encode())
-
     try:
         await response.prepare(request)
-        try:
-            async for event in events:
-                await send(json.dumps(event))
-        except EXPECTED as error:
-            await send(json.dumps(describe(error)))
-        await send("[DONE]")
+        async for text in texts:
+            for start in range(0, len(text), _PIECE):
+                async with asyncio.timeout(request.app[SERVICE].options.send_timeout):
+                    await response.write(text[start : start + _PIECE].encode())
     except (TimeoutError, ConnectionError):
         if request.transport:
             request.transport.abort()
     return response
+
+
+async def send_events(request: web.Request, events: AsyncIterator[Json]) -> web.StreamResponse:
+    """Streams `events`. A failure part-way becomes a last event, since the status has been sent."""
+
+    async def texts() -> AsyncIterator[str]:
+        try:
+            async for event in events:
+                yield f"data: {json.dumps(event)}\n\n"
+        except EXPECTED as error:
+            yield f"data: {json.dumps(describe(error))}\n\n"
+        yield "data: [DONE]\n\n"
+
+    return await _send(request, "text/event-stream", texts())
+
+
+async def send_json(
+    request: web.Request, items: Iterable[Json], before: str = "", after: str = ""
+) -> web.StreamResponse:
+    """Sends `items`, separated by commas. Each is built only when its turn comes."""
+
+    async def texts() -> AsyncIterator[str]:
+        for i, item in enumerate(items):
+            yield (", " if i else before) + json.dumps(item)
+            await asyncio.sleep(0)  # Many samples with logprobs take long to write out.
+        yield after
+
+    return await _send(request, "application/json", texts())

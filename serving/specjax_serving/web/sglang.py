@@ -15,15 +15,17 @@ from specjax.loading.tokenizer import Tokenizer
 from specjax_serving import info
 from specjax_serving.service import joined
 from specjax_serving.web.fields import Fields, read_fields
-from specjax_serving.web.replies import SERVICE, Json, send_events
+from specjax_serving.web.replies import SERVICE, Json, send_events, send_json
 
 
-def _params(given: object, shared: Json) -> SamplingParams:
+def _params(given: Any, shared: Json) -> SamplingParams:
     fields = Fields("sampling_params", given)
     own = fields.sampling(
         max_new_tokens="max_new_tokens", min_new_tokens="min_new_tokens", sampling_seed="seed"
     )
     fields.finish()
+    if "max_new_tokens" in given:  # Null runs to the limit, and 0 only scores the prompt.
+        own["max_new_tokens"] = 1 if given["max_new_tokens"] == 0 else given["max_new_tokens"]
     return SamplingParams(**own, **shared)
 
 
@@ -87,6 +89,12 @@ async def generate(request: web.Request) -> web.StreamResponse:
     fields.finish()
 
     async with service.generate(prompts, params, request_id=name) as call:
+        scoring = [
+            one.get("max_new_tokens") == 0
+            for one, p in zip(each, params, strict=True)
+            for _ in range(p.n)
+        ]
+        call.only_scores = {index for index, wanted in enumerate(scoring) if wanted}
 
         def reply(so_far: Delta) -> Json:
             prompt = call.prompts[so_far.index]
@@ -122,15 +130,15 @@ async def generate(request: web.Request) -> web.StreamResponse:
 
         if stream:
             return await send_events(request, events())
-        replies = list(map(reply, await call.whole()))
-        return web.json_response(
-            replies[0] if prompts[0] == given and len(replies) == 1 else replies
-        )
+        samples = await call.whole()
+        brackets = ("", "") if prompts[0] == given and len(samples) == 1 else ("[", "]")
+        return await send_json(request, map(reply, samples), *brackets)
 
 
 async def abort_request(request: web.Request) -> web.Response:
     fields = await read_fields(request)
-    name = str(fields.take("rid"))
+    if not isinstance(name := fields.take("rid"), str):
+        raise InputError("rid", "must be one string")
     fields.finish()
     return web.json_response({"found": request.app[SERVICE].abort(name)})
 
