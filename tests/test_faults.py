@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from specjax import InputError, SamplingParams, load_model
+from specjax import InputError, SamplingParams, Tree, init_cache, load_model, prefill, verify
 from specjax.drafters.tree import ancestry
 from specjax.engine.memory import plan_memory
 from specjax.layers.paged import PagedKV
@@ -104,6 +104,17 @@ def test_a_stop_token_cuts_its_run(runs_of_four, most, reason, count):
     assert (result.token_ids, result.finish_reason, result.rounds) == (whole[:count], reason, 1)
     assert len(result.logprobs) == count
     assert result.text == runs_of_four.tokenizer.decode(whole[:2])
+
+
+def test_verify_itself_commits_nothing_past_a_stop_token():
+    whole = oracle.decode(PROMPT, GREEDY).token_ids
+    model, drafter = load_model(TINY, dtype="float32"), ScriptedDrafter(4)
+    params = dataclasses.replace(GREEDY, stop_token_ids=[whole[2]])
+    cache, _ = prefill(model, drafter, init_cache(model, drafter), [PROMPT], params)
+    cache, accepted = verify(model, drafter, cache, Tree.chain(np.array([whole[1:4]])))
+    assert accepted.tokens[0].tolist()[: accepted.count[0]] == whole[1:3]
+    assert accepted.done[0]
+    assert cache.slots.length[0] == len(PROMPT) + 2
 
 
 def test_a_stop_string_cuts_its_run(runs_of_four):

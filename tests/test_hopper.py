@@ -116,8 +116,8 @@ def test_the_promise(path, options, draft):
             "drafter": ReplayDrafter(plain),
             "chunked_prefill_size": 100,
         },
-        "n-gram tree, batch 4, preempted": {
-            "max_running_requests": 4,
+        "n-gram tree, batch 8, preempted": {
+            "max_running_requests": 8,
             "max_total_tokens": 2560,
             "page_size": 128,
         },

@@ -151,7 +151,7 @@ async def _over_http(url: str, key: str | None) -> AsyncIterator[Target]:
         ) as session:
             listed = await (await checked(await session.get(f"{url}/models"))).json()
             model = listed["data"][0]["id"]
-            yield Target(stream, {"target": url, "model": model, "device": "the server's"})
+            yield Target(stream, {"target": url, "model": model, "device": "unknown (remote)"})
     except aiohttp.ClientError as error:
         raise EngineError(f"{url}: {type(error).__name__}: {error}") from error
 
