@@ -104,3 +104,14 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
     pages.release(used_again)
     pages.take(1)
     assert (len(pages.find([b"a0", b"a1"])), len(pages.find([b"b0", b"b1"]))) == (2, 1)
+
+
+def test_a_result_from_before_a_preemption_is_stale_although_the_request_runs_again():
+    scheduler, request = Scheduler(Capacity(1, 8, 16, 32, 1, True)), Request([1, 2], 50)
+    scheduler.add(request)
+    (before,) = scheduler.next_step().stays
+    scheduler.remove(request)
+    scheduler.add(request)
+    (after,) = scheduler.next_step().stays
+    assert before.slot == after.slot
+    assert (scheduler.is_current(before), scheduler.is_current(after)) == (False, True)
