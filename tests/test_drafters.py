@@ -223,3 +223,10 @@ def test_a_tree_of_the_wrong_size_is_named():
 
     with pytest.raises(InputError, match=r"drafter: must propose a Tree of \(1, 4\)"):
         tiny_engine(drafter=Short()).generate([[5]])
+
+
+def test_verify_names_a_hand_built_tree_of_the_wrong_size():
+    model, drafter = specjax.load_model(TINY), NgramDrafter(4)
+    cache, tree = specjax.init_cache(model, drafter), Tree.chain(jnp.array([[5]]))
+    with pytest.raises(InputError, match=r"drafter: must propose a Tree of \(1, 4\)"):
+        specjax.verify(model, drafter, cache, tree)

@@ -18,16 +18,20 @@ from specjax.step.cache import Batch, Cache, Slots, context_of, gather
 from specjax.step.commit import Accepted, commit, conclude, is_stop
 
 
+def _check_shape(tree: Tree, batch: Batch, drafter: Drafter) -> None:
+    expected = len(batch.slots), drafter.num_nodes
+    if not isinstance(tree, Tree) or any(x.shape != expected for x in jax.tree.leaves(tree)):
+        got = jax.tree.map(jnp.shape, tree)
+        raise InputError("drafter", f"must propose a Tree of {expected} arrays, not {got}")
+
+
 @jax.jit
 def propose(drafter: Drafter, cache: Cache, batch: Batch | None = None) -> Tree:
     """Asks the drafter for a tree after each sequence. `batch` defaults to every slot."""
     batch = batch or Batch.whole(cache.layout)
     with jax.named_scope("propose"):
         tree = drafter.propose(cache.drafter, context_of(gather(cache, batch), batch))
-    expected = len(batch.slots), drafter.num_nodes
-    if not isinstance(tree, Tree) or any(x.shape != expected for x in jax.tree.leaves(tree)):
-        got = jax.tree.map(jnp.shape, tree)
-        raise InputError("drafter", f"must propose a Tree of {expected} arrays, not {got}")
+    _check_shape(tree, batch, drafter)
     types: list[Any] = [jnp.int32, jnp.int32, bool, jnp.float32]
     return Tree(*map(jnp.asarray, jax.tree.leaves(tree), types))
 
@@ -82,6 +86,7 @@ def verify(
     after the root is accepted. `allowed` is a grammar's mask, as in `choose`.
     """
     batch, token_count = batch or Batch.whole(cache.layout), model.config.token_count
+    _check_shape(tree, batch, drafter)  # A script may have built it without `propose`.
     with jax.named_scope("verify"):
         rows = gather(cache, batch)
         tree, visible = _checked(tree, rows, drafter, token_count)
