@@ -77,6 +77,9 @@ class Drafter(nnx.Module):
     num_nodes: int = 1  # The size of every proposed tree, with its root.
     max_depth: int | None = None  # The root has depth 0. None allows a chain of all the nodes.
     feature_layers: tuple[int, ...] = ()  # As in `Decoder.forward`.
+    # Whether what it keeps in a page depends on the token after that page. The prefix cache then
+    # shares the page only between requests that agree on that token too.
+    reads_next_token: bool = False
 
     def init_state(self, layout: CacheLayout) -> Any:
         """Any pytree of arrays, indexed by slot or by page."""

@@ -140,6 +140,7 @@ class Engine:
             chunk=budget.chunk,
             tokens_a_round=1 if forced else depth_limit(drafter) + 1,
             prefix_cache=not options.disable_radix_cache,
+            lookahead=int(drafter.reads_next_token),
         )
         runner = Runner(model, drafter, budget, forced)
         self._grammars, self.max_running_requests = Grammars(tokenizer, model.config), layout.slots

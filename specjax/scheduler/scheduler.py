@@ -59,6 +59,7 @@ class Capacity:
     chunk: int
     tokens_a_round: int  # The most that one request can gain in a round.
     prefix_cache: bool
+    lookahead: int = 0  # How many tokens after a page its contents depend on.
 
 
 class Scheduler:
@@ -187,12 +188,11 @@ class Scheduler:
 
     def _keys(self, request: Request, length: int) -> list[bytes]:
         """The keys of the full pages among a request's first `length` tokens."""
-        size, keys = self.capacity.page_size, request.keys
-        count = length // size if self.capacity.prefix_cache else 0
+        size, ahead, keys = self.capacity.page_size, self.capacity.lookahead, request.keys
+        count = min(length, len(request.tokens) - ahead) // size * self.capacity.prefix_cache
         for i in range(len(keys), count):
-            keys.append(
-                page_key(keys[-1] if keys else b"", request.tokens[i * size : (i + 1) * size])
-            )
+            tokens = request.tokens[i * size : (i + 1) * size + ahead]
+            keys.append(page_key(keys[-1] if keys else b"", tokens))
         return keys[:count]
 
     def _publish(self, stay: Stay, length: int) -> None:
@@ -201,7 +201,7 @@ class Scheduler:
             keys = self._keys(stay.request, length)
             for i in range(stay.published, len(keys)):
                 self.pages.publish(keys[i], stay.pages[i])
-            stay.published = length // self.capacity.page_size
+            stay.published = len(keys)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.page_size)
