@@ -9,6 +9,7 @@ from pallas_kernels.backends import (
     hopper,
     select,
 )
+from pallas_kernels.matmul.quantized import Quantized
 
 __all__ = [
     "BACKENDS",
@@ -16,6 +17,7 @@ __all__ = [
     "Branches",
     "Kernels",
     "Past",
+    "Quantized",
     "Rotary",
     "UnsupportedError",
     "hopper",

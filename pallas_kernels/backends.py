@@ -31,6 +31,8 @@ class Kernels:
     name: str
     row_invariant: bool  # A row's bits never depend on the rows beside it.
     padded_rows: Callable[[int], int] = dataclasses.field(repr=False)  # The next fast row count.
+    # Takes a `Quantized` weight and the activations' type to the layout that products read best.
+    prepare: Callable[..., Any] = dataclasses.field(repr=False)
     matmul: Callable[..., jax.Array] = dataclasses.field(repr=False)
     gated_matmul: Callable[..., jax.Array] = dataclasses.field(repr=False)
     add_norm: Callable[..., tuple[jax.Array, jax.Array]] = dataclasses.field(repr=False)
@@ -41,6 +43,7 @@ REFERENCE = Kernels(
     name="reference",
     row_invariant=False,
     padded_rows=lambda rows: rows,
+    prepare=lambda weight, dtype: weight,
     matmul=matmul_reference.matmul,
     gated_matmul=matmul_reference.gated_matmul,
     add_norm=norm_reference.add_norm,
@@ -60,6 +63,7 @@ def hopper(interpret: bool = False) -> Kernels:
         name="hopper",
         row_invariant=True,
         padded_rows=matmul.padded_rows,
+        prepare=lambda weight, dtype: weight,
         matmul=functools.partial(matmul.matmul, interpret=interpret),
         gated_matmul=functools.partial(matmul.gated_matmul, interpret=interpret),
         add_norm=functools.partial(norm.add_norm, interpret=interpret),

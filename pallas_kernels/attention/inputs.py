@@ -4,18 +4,26 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+FP8_MAX = 448.0
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """What happens to queries and keys before they meet: an optional RMS norm, then RoPE."""
+    """What happens to queries and keys before they meet: an optional RMS norm, then RoPE.
+
+    With `cache_scales`, keys and values are then divided by their scale, clipped and rounded to
+    e4m3fn. Every token thus sees them as an FP8 pool holds them, whether or not they are in it yet.
+    """
 
     cos: jax.Array  # float32 [batch, tokens, head_dim / 2]
     sin: jax.Array
     q_norm: jax.Array | None = None  # [head_dim]
     k_norm: jax.Array | None = None
     eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
+    cache_scales: jax.Array | None = None  # float32 [2]: of keys and of values
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +31,7 @@ class Rotary:
 class Past:
     """Each request's committed keys and values. What lies past its length may be anything."""
 
-    pool: jax.Array  # [layers, pages, 2, kv_heads, page_size, head_dim]
+    pool: jax.Array  # [layers, pages, 2, kv_heads, page_size, head_dim]; see `to_pool`
     layer: jax.Array  # int32 [1]
     page_table: jax.Array  # int32 [batch, pages a request]; every entry names a real page
     lengths: jax.Array  # int32 [batch]
@@ -40,6 +48,20 @@ class Branches:
 
     visible: jax.Array  # bool [batch, tokens, keys]
     earlier: jax.Array | None = None  # [batch, 2, kv_heads, keys - tokens, head_dim]
+
+
+def round_to_fp8(x: jax.Array) -> jax.Array:
+    """Clips first, since the cast would turn a large number into NaN."""
+    return jnp.clip(x, -FP8_MAX, FP8_MAX).astype(jnp.float8_e4m3fn)
+
+
+def to_pool(kv: jax.Array, pool: jax.Array) -> jax.Array:
+    """An FP8 pool holds its bits as uint8: XLA on a CPU would convert all of it for each write."""
+    return kv.astype(jnp.float8_e4m3fn).view(jnp.uint8) if pool.dtype == jnp.uint8 else kv
+
+
+def from_pool(held: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return (held.view(jnp.float8_e4m3fn) if held.dtype == jnp.uint8 else held).astype(dtype)
 
 
 def hopper_obstacle(head_dim: int, page_size: int) -> str | None:

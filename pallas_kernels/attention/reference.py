@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.inputs import Branches, Past, Rotary, contain
+from pallas_kernels.attention.inputs import Branches, Past, Rotary, contain, from_pool, round_to_fp8
 from pallas_kernels.norm.reference import rms_norm
 
 _KEYS_A_STEP = 128
@@ -41,7 +41,7 @@ def _attend_past(state: _Softmax, q: jax.Array, past: Past) -> _Softmax:
 
     def step(i: jax.Array, state: _Softmax) -> _Softmax:
         ids = jnp.take(past.page_table, i * pages + jnp.arange(pages), axis=1, mode="clip")
-        kv = past.pool[past.layer[0], ids].transpose(0, 2, 3, 1, 4, 5)
+        kv = from_pool(past.pool[past.layer[0], ids], jnp.float32).transpose(0, 2, 3, 1, 4, 5)
         live = i * span + jnp.arange(span) < past.lengths[:, None]
         # Selected, not multiplied: a slot that the request doesn't own may hold NaN.
         kv = jnp.where(
@@ -64,7 +64,7 @@ def attention(
 
     Returns:
         The output [rows, heads * head_dim], whose padding rows may hold anything, and the new
-        keys and values [batch, 2, kv_heads, tokens, head_dim].
+        keys and values [batch, 2, kv_heads, tokens, head_dim], in units of any `cache_scales`.
     """
     batch, tokens, half = rotary.cos.shape
     head_dim = 2 * half
@@ -72,6 +72,10 @@ def attention(
     q = _rotate(heads[..., :-2, :], rotary.q_norm, rotary).astype(jnp.float32) * head_dim**-0.5
     k = _rotate(heads[..., -2:-1, :], rotary.k_norm, rotary)
     new_kv = jnp.concatenate([k, heads[..., -1:, :]], axis=3).transpose(0, 3, 2, 1, 4)
+    value_scale: jax.Array | float = 1.0
+    if (scales := rotary.cache_scales) is not None:
+        new_kv = round_to_fp8(new_kv / scales[:, None, None, None]).astype(qkv.dtype)
+        q, value_scale = q * scales[0], scales[1]
 
     kv, visible = new_kv, jnp.tri(tokens, dtype=bool)[None]
     if branches is not None:
@@ -83,5 +87,6 @@ def attention(
     # New keys go first: every token sees itself, so the maximum is real from the start.
     state = _attend((zeros + _MASKED, zeros, zeros[..., None]), q, contain(kv), visible)
     _, total, out = state if past is None else _attend_past(state, q, past)
-    out = (out / total[..., None]).transpose(0, 3, 1, 2, 4).reshape(batch * tokens, -1)
+    out = out / total[..., None] * value_scale
+    out = out.transpose(0, 3, 1, 2, 4).reshape(batch * tokens, -1)
     return jnp.pad(out.astype(qkv.dtype), ((0, len(qkv) - len(out)), (0, 0))), new_kv

@@ -4,8 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.matmul.quantized import Quantized
 
-def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
+type Weight = jax.Array | Quantized
+
+
+def _product(x: jax.Array, weight: Weight) -> jax.Array:
+    if isinstance(weight, Quantized):
+        weight = weight.dequantize().astype(x.dtype)
     return jnp.einsum(
         "tk,nk->tn", x, weight, precision="highest", preferred_element_type=jnp.float32
     )
@@ -13,7 +19,7 @@ def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 def matmul(
     x: jax.Array,
-    weight: jax.Array,
+    weight: Weight,
     bias: jax.Array | None = None,
     *,
     out_dtype: DTypeLike | None = None,
@@ -23,6 +29,6 @@ def matmul(
     return (y if bias is None else y + bias).astype(out_dtype or x.dtype)
 
 
-def gated_matmul(x: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
+def gated_matmul(x: jax.Array, gate: Weight, up: Weight) -> jax.Array:
     """silu(x gate) * (x up), for x [rows, K] and weights [N, K] -> [rows, N]."""
     return (jax.nn.silu(_product(x, gate)) * _product(x, up)).astype(x.dtype)

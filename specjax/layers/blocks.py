@@ -1,6 +1,10 @@
-"""The layers of a decoder. They hold weights only, and work on flat rows of tokens."""
+"""The layers of a decoder. They hold weights only, and work on flat rows of tokens.
+
+A matrix may be an array or quantized: the kernels dispatch on its type.
+"""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -28,7 +32,8 @@ class GatedMlp(nnx.Module):
         self.down = weight(dtype, embed=width, mlp=inner)
 
     def __call__(self, kernels: Kernels, x: jax.Array) -> jax.Array:
-        return kernels.matmul(kernels.gated_matmul(x, self.gate[...], self.up[...]), self.down[...])
+        inner = kernels.gated_matmul(x, self.gate.get_value(), self.up.get_value())
+        return kernels.matmul(inner, self.down.get_value())
 
 
 def _optional(param: nnx.Param | None) -> jax.Array | None:
@@ -53,14 +58,17 @@ class Attention(nnx.Module):
         qkv_bias: bool,
         out_bias: bool,
         head_norm_eps: float | None,
+        fp8_cache: bool = False,
+        input_width: int | None = None,
     ) -> None:
         rows, normed = (heads + 2 * kv_heads) * head_dim, head_norm_eps is not None
-        self.qkv = weight(dtype, heads=rows, embed=width)
+        self.qkv = weight(dtype, heads=rows, embed=input_width or width)
         self.qkv_bias = weight(dtype, heads=rows) if qkv_bias else None
         self.q_norm = weight(dtype, head_dim=head_dim) if normed else None
         self.k_norm = weight(dtype, head_dim=head_dim) if normed else None
         self.out = weight(dtype, embed=width, heads=heads * head_dim)
         self.out_bias = weight(dtype, embed=width) if out_bias else None
+        self.cache_scales = weight(jnp.float32, key_value=2) if fp8_cache else None
         self.kv_heads, self.eps = kv_heads, head_norm_eps or 0.0
 
     def __call__(
@@ -72,7 +80,8 @@ class Attention(nnx.Module):
         branches: Branches | None,
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the output, and the new keys and values."""
-        qkv = kernels.matmul(x, self.qkv[...], _optional(self.qkv_bias))
-        rotary = Rotary(*cos_sin, _optional(self.q_norm), _optional(self.k_norm), self.eps)
+        qkv = kernels.matmul(x, self.qkv.get_value(), _optional(self.qkv_bias))
+        norms = _optional(self.q_norm), _optional(self.k_norm)
+        rotary = Rotary(*cos_sin, *norms, self.eps, _optional(self.cache_scales))
         mixed, kv = kernels.attention(qkv, rotary, past, branches, kv_heads=self.kv_heads)
-        return kernels.matmul(mixed, self.out[...], _optional(self.out_bias)), kv
+        return kernels.matmul(mixed, self.out.get_value(), _optional(self.out_bias)), kv

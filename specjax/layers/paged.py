@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from pallas_kernels.attention.inputs import to_pool
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,6 @@ class PagedKV:
         row = ((page * 2 + which) * kv_heads + head) * page_size + position % page_size
         # One flat index: XLA would transpose the whole pool to scatter along several axes.
         row = jnp.where(token < counts[request], row, rows)
-        flat = self.pool.reshape(rows, head_dim).at[row].set(kv, mode="drop")
+        flat = self.pool.reshape(rows, head_dim).at[row].set(to_pool(kv, self.pool), mode="drop")
         # With a single KV head XLA may pick another layout here, and then copy the pool back.
         return with_layout_constraint(flat.reshape(self.pool.shape), Layout(tuple(range(6))))

@@ -14,6 +14,7 @@ MESH_AXIS = {
     "vocab": "tensor",
     "embed": None,
     "head_dim": None,
+    "key_value": None,
     None: None,
 }
 

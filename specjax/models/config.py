@@ -23,3 +23,4 @@ class ModelConfig:
     out_bias: bool
     head_norm: bool
     eos_token_ids: tuple[int, ...]
+    fp8_cache: bool = False  # Keys and values are rounded to e4m3, and the pool holds them so.

@@ -38,6 +38,7 @@ class Layer(nnx.Module):
             qkv_bias=config.qkv_bias,
             out_bias=config.out_bias,
             head_norm_eps=config.norm_eps if config.head_norm else None,
+            fp8_cache=config.fp8_cache,
         )
         self.mlp_norm = AddNorm(config.width, config.norm_eps, dtype)
         self.mlp = GatedMlp(config.width, config.mlp_width, dtype)
@@ -115,14 +116,14 @@ class Decoder(nnx.Module):
         """[..., width] -> float32 [..., vocab_size]"""
         head = self.embedding if self.head is None else self.head
         rows = hidden.reshape(-1, hidden.shape[-1])
-        logits = self.kernels.matmul(self._pad_rows(rows), head[...], out_dtype=jnp.float32)
+        logits = self.kernels.matmul(self._pad_rows(rows), head.get_value(), out_dtype=jnp.float32)
         return logits[: len(rows), : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)
 
     def new_pool(self, pages: int, page_size: int) -> jax.Array:
         """An empty pool for `PagedKV`."""
         shape = self.config.layers, pages, 2, self.config.kv_heads, page_size, self.config.head_dim
         sharding = sharding_of(self.mesh, (None, None, None, "heads", None, "head_dim"))
-        return jnp.zeros(shape, self.dtype, device=sharding)
+        return jnp.zeros(shape, jnp.uint8 if self.config.fp8_cache else self.dtype, device=sharding)
 
     def _pad_rows(self, x: jax.Array) -> jax.Array:
         extra = self.kernels.padded_rows(len(x)) - len(x)
