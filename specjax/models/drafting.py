@@ -1,0 +1,102 @@
+"""What the learned drafters' networks share.
+
+They work on flat rows [rows, width], and leave attention to an `Attend` function. Decoding passes
+one that reads the paged pool, and training one of its own.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from pallas_kernels import Kernels
+from specjax.layers.blocks import AddNorm, Attention
+from specjax.layers.sharding import weight
+from specjax.models.config import ModelConfig
+from specjax.models.decoder import Decoder, Layer
+
+# Takes a layer's number, its attention weights and its input rows to the attention's output.
+type Attend = Callable[[int, Attention, jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DraftConfig:
+    body: ModelConfig  # The drafter's own layers. Its vocabulary sizes are the target's.
+    taps: tuple[int, ...]  # The target's features, as `Decoder.forward` numbers them.
+    target_width: int
+    own_embedding: bool = False
+    own_head: bool = False
+    reduced_vocab: int | None = None  # The rows of an own head that covers only some tokens.
+    windows: tuple[int | None, ...] = ()  # For each layer, how far back it looks, if not all.
+
+    @property
+    def head_size(self) -> int:
+        return self.reduced_vocab or self.body.vocab_size
+
+
+def whole_tiles(rows: int) -> int:
+    """The rows that a table over the vocabulary is padded to."""
+    return -(-rows // 128) * 128
+
+
+def matrix(dtype: DTypeLike, rows: int, columns: int) -> nnx.Param:
+    """A matrix still to be loaded, which every device holds whole."""
+    return nnx.Param(jax.ShapeDtypeStruct((rows, columns), dtype), axes=("embed", "embed"))
+
+
+def pad_rows(kernels: Kernels, x: jax.Array) -> jax.Array:
+    """[batch, tokens, ...] -> [rows, ...], with as many rows as the kernels take."""
+    x = x.reshape(-1, *x.shape[2:])
+    return jnp.pad(x, [(0, kernels.padded_rows(len(x)) - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+
+def normalize(kernels: Kernels, norm: AddNorm, x: jax.Array) -> jax.Array:
+    return norm(kernels, x, jnp.zeros_like(x))[0]
+
+
+def run_layers(
+    kernels: Kernels, layers: Sequence[Layer], x: jax.Array, residual: jax.Array, attend: Attend
+) -> tuple[jax.Array, jax.Array]:
+    """`x` goes to the first attention as it is. The two results add up to the output."""
+    for i, layer in enumerate(layers):
+        if i:
+            x, residual = layer.attention_norm(kernels, x, residual)
+        x, residual = layer.mlp_norm(kernels, attend(i, layer.attention, x), residual)
+        x = layer.mlp(kernels, x)
+    return x, residual
+
+
+class Vocabulary(nnx.Module):
+    """A drafter's embedding and head. Each is None until `borrow` takes the target's."""
+
+    def __init__(self, config: DraftConfig, dtype: DTypeLike) -> None:
+        body, self.head_size = config.body, config.head_size
+        self.embedding = nnx.data(
+            weight(dtype, vocab=whole_tiles(body.vocab_size), embed=body.width)
+            if config.own_embedding
+            else None
+        )
+        self.head = nnx.data(
+            weight(dtype, vocab=whole_tiles(self.head_size), embed=body.width)
+            if config.own_head
+            else None
+        )
+
+    def borrow(self, target: Decoder) -> None:
+        """The arrays are shared, not copied."""
+        if self.embedding is None:
+            self.embedding = target.embedding
+        if self.head is None:
+            self.head = target.embedding if target.head is None else target.head
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        """The target's ids [rows] -> [rows, width]"""
+        return jnp.take(self.embedding[...], tokens, axis=0, mode="clip")
+
+    def logits(self, kernels: Kernels, hidden: jax.Array) -> jax.Array:
+        """[rows, width] -> float32 [rows, head_size]"""
+        logits = kernels.matmul(hidden, self.head.get_value(), out_dtype=jnp.float32)
+        return logits[:, : self.head_size]
