@@ -26,7 +26,6 @@ from tests.support import FIXTURES, TINY, copy_of
         ({"rope_parameters": {"rope_type": "longrope"}}, "^rope_type: "),
         ({"rope_parameters": {"rope_type": "yarn"}}, "^factor: "),
         ({"use_sliding_window": True}, "^use_sliding_window: "),
-        ({"quantization_config": {"quant_method": "awq"}}, "^quantization_config: "),
         ({"intermediate_size": 32}, r"has shape \(64, 64\), but the config needs"),
         ({"num_hidden_layers": 1}, "unused tensors: model.layers.1.input_layernorm.weight, "),
     ],

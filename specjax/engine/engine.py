@@ -46,6 +46,8 @@ _BAKED_INTO_THE_MODEL = (
     "load_format",
     "json_model_override_args",
     "kernels",
+    "quantization",
+    "kv_cache_dtype",
 )
 
 
@@ -87,6 +89,8 @@ class Engine:
             kernels=settings.kernels,
             overrides=settings.json_model_override_args,
             page_size=settings.page_size,
+            quantization=settings.quantization,
+            kv_cache_dtype=settings.kv_cache_dtype,
         )
         self._start(settings, model, tokenizer, drafter)
 

@@ -14,7 +14,12 @@ from specjax.models.config import ModelConfig
 
 logger = logging.getLogger(__name__)
 
-_FAMILIES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+_FAMILIES = {
+    "LlamaForCausalLM": "llama",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "MiMoForCausalLM": "mimo",
+}
 
 
 def _present(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,7 +37,9 @@ def _family(raw: Mapping[str, Any]) -> str:
 
 
 def _refuse_unsupported(raw: Mapping[str, Any]) -> None:
-    for key in ("quantization_config", "mlp_bias", "use_sliding_window"):
+    window, positions = raw.get("sliding_window"), raw.get("max_position_embeddings")
+    spans_all = isinstance(window, int) and isinstance(positions, int) and window >= positions
+    for key in ("mlp_bias", "use_mrope", *([] if spans_all else ["use_sliding_window"])):
         if raw.get(key):
             raise InputError(key, "this model setting is not supported")
     check_choice("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
@@ -107,17 +114,24 @@ def read_config(
         _older_spelling(read_json(folder / "config.json")),
         _older_spelling(overrides),
     )
-    config = _parse(_present(stored | overrides), folder, tokenizer_size)
+    config = parse_config(stored | overrides, folder, tokenizer_size)
     for key in overrides.keys() - stored.keys():
         others = {k: v for k, v in overrides.items() if k != key}
         with contextlib.suppress(InputError):
-            if _parse(_present(stored | others), folder, tokenizer_size) == config:
+            if parse_config(stored | others, folder, tokenizer_size) == config:
                 logger.warning("The override %r changes nothing. Is it misspelt?", key)
     return config
 
 
-def _parse(raw: Mapping[str, Any], folder: Path, tokenizer_size: int | None) -> ModelConfig:
-    family = _family(raw)
+def parse_config(
+    raw: Mapping[str, Any], folder: Path, tokenizer_size: int | None, family: str | None = None
+) -> ModelConfig:
+    """Parses the settings of a model in `folder`, or of a drafter's layers.
+
+    `family` is llama, qwen2, qwen3 or mimo. By default the settings name it.
+    """
+    raw = _present(_older_spelling(raw))
+    family = family or _family(raw)
     _refuse_unsupported(raw)
 
     def size(key: str, default: int | None = None) -> int:
@@ -148,8 +162,8 @@ def _parse(raw: Mapping[str, Any], folder: Path, tokenizer_size: int | None) -> 
         norm_eps=check_number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1),
         rope=rotary,
         tied_embeddings=check_bool("tie_word_embeddings", raw.get("tie_word_embeddings", False)),
-        qkv_bias=bias or family == "qwen2",
-        out_bias=bias and family != "qwen2",
+        qkv_bias=bias or family in ("qwen2", "mimo"),
+        out_bias=bias and family not in ("qwen2", "mimo"),
         head_norm=family == "qwen3",
         eos_token_ids=tuple(i for i in eos if 0 <= i < vocab),
     )

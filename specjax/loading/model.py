@@ -1,17 +1,25 @@
 """Puts a model together from its config, its weights and the kernels for this device."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
 import pallas_kernels
 from specjax.errors import InputError, check_choice
-from specjax.layers.sharding import single_device_mesh
+from specjax.layers.sharding import single_device_mesh, weight
 from specjax.loading import weights
 from specjax.loading.config import read_config
+from specjax.loading.quantize import QUANTIZATIONS
 from specjax.loading.source import locate, parse_object
+from specjax.loading.stored import Tensors
+from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import Tokenizer, read_tokenizer
 from specjax.models.decoder import Decoder
 
@@ -19,7 +27,12 @@ logger = logging.getLogger(__name__)
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+KV_CACHE_DTYPES = ("auto", "fp8_e4m3", "fp8", "bf16", "bfloat16")
 DEFAULT_PAGE_SIZE = 64
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Some checkpoints store a tied head a second time. MiMo's draft layers are for its drafter.
+SPARE = (HEAD, "model.mtp_layers.*")
 
 
 def empty_model(
@@ -30,15 +43,21 @@ def empty_model(
     kernels: str | pallas_kernels.Kernels,
     overrides: str | Mapping[str, Any] | None = None,
     page_size: int = DEFAULT_PAGE_SIZE,
+    kv_cache_dtype: str = "auto",
+    mesh: Mesh | None = None,
 ) -> Decoder:
     """The model, before its weights are loaded."""
     if isinstance(overrides, str):
         overrides = parse_object("json_model_override_args", overrides)
     config = read_config(folder, overrides or {}, tokenizer.size if tokenizer else None)
-    mesh = single_device_mesh()
+    mesh = mesh or single_device_mesh()
     device = mesh.devices.flat[0]
     if dtype == "auto":  # Only float32 keeps XLA's CPU rounding too small to change tokens.
         dtype = "float32" if device.platform == "cpu" else "bfloat16"
+    if kv_cache_dtype.startswith("fp8"):
+        config = dataclasses.replace(config, fp8_cache=True)
+    elif kv_cache_dtype != "auto" and dtype != "bfloat16":
+        raise InputError("kv_cache_dtype", f"{kv_cache_dtype} needs dtype bfloat16, not {dtype}")
     if isinstance(kernels, str):
         try:
             kernels = pallas_kernels.select(kernels, device, dtype, config.head_dim, page_size)
@@ -50,15 +69,52 @@ def empty_model(
     return Decoder(config, dtype, kernels, mesh)
 
 
+def decoder_names(layers: int) -> dict[str, str]:
+    names = {"embedding": EMBEDDING, "norm.scale": "model.norm.weight", "head": HEAD}
+    for i in range(layers):
+        names |= weights.layer_names(f"layers.{i}.", f"model.layers.{i}.")
+    return names
+
+
+def _has_own_head(tensors: Tensors) -> bool:
+    if HEAD not in tensors or EMBEDDING not in tensors:
+        return False
+    head, embedding = tensors[HEAD], tensors[EMBEDDING]
+    if head.is_quantized or embedding.is_quantized:
+        return True
+    return not np.array_equal(head.read(), embedding.read())
+
+
 def build_model(
-    folder: Path, tokenizer: Tokenizer | None, *, load_format: str, **settings: Any
+    folder: Path,
+    tokenizer: Tokenizer | None,
+    *,
+    load_format: str,
+    quantization: str | None = None,
+    **settings: Any,
 ) -> Decoder:
     """`empty_model`, filled."""
     model = empty_model(folder, tokenizer, **settings)
     if load_format == "dummy":
-        weights.load_random(model)
-    else:
-        weights.load_safetensors(model, folder)
+        weights.fill_randomly(model, like=model, quantization=quantization)
+        return model
+    tensors = open_tensors(folder)
+    if model.head is None and _has_own_head(tensors):
+        logger.warning("The config ties the head to the embedding, but they differ. Using both.")
+        model.config = dataclasses.replace(model.config, tied_embeddings=False)
+        model.head = nnx.data(
+            weight(model.dtype, vocab=model.embedding.shape[0], embed=model.config.width)
+        )
+    weights.fill(
+        model,
+        tensors,
+        decoder_names(model.config.layers),
+        config=model.config,
+        like=model,
+        where=str(folder),
+        spare=SPARE,
+        quantization=quantization,
+    )
     return model
 
 
@@ -69,10 +125,15 @@ def load_model(
     load_format: str = "auto",
     kernels: str | pallas_kernels.Kernels = "auto",
     json_model_override_args: str | Mapping[str, Any] | None = None,
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
 ) -> Decoder:
     """Loads a model from a folder or the Hugging Face Hub. The options are those of `Engine`."""
     dtype = check_choice("dtype", dtype, DTYPES)
     load_format = check_choice("load_format", load_format, LOAD_FORMATS)
+    kv_cache_dtype = check_choice("kv_cache_dtype", kv_cache_dtype, KV_CACHE_DTYPES)
+    if quantization is not None:
+        quantization = check_choice("quantization", quantization, QUANTIZATIONS)
     folder = locate(model_path, weights=load_format != "dummy")
     return build_model(
         folder,
@@ -81,4 +142,6 @@ def load_model(
         load_format=load_format,
         kernels=kernels,
         overrides=json_model_override_args,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
     )

@@ -8,9 +8,10 @@ from typing import Any
 import pallas_kernels
 from specjax.drafters import MAX_NODES
 from specjax.errors import InputError, check_bool, check_choice, check_int, check_number
-from specjax.loading.model import DEFAULT_PAGE_SIZE, DTYPES, LOAD_FORMATS
+from specjax.loading.model import DEFAULT_PAGE_SIZE, DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS
+from specjax.loading.quantize import QUANTIZATIONS
 
-ALGORITHMS = ("AUTO", "NONE", "NGRAM", "STANDALONE")
+ALGORITHMS = ("AUTO", "NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "DFLASH", "DSPARK")
 FORCE_SINGLE_TOKEN_VARIABLE = "TOKENSPEED_FORCE_SINGLE_TOKEN_VERIFY"
 
 
@@ -93,8 +94,13 @@ class EngineOptions:
         None, "its nodes, with the root", 2, MAX_NODES
     )
     force_single_token_verify: bool = _switch("do a whole round's work, but commit one token")
-    quantization: str | None = _not_built(None, str)
-    kv_cache_dtype: str = _not_built("auto", str)
+    quantization: str | None = _option(
+        None,
+        str,
+        lambda field, x: check_choice(field, x, QUANTIZATIONS),
+        f"quantize the weights while loading: {', '.join(QUANTIZATIONS)}",
+    )
+    kv_cache_dtype: str = _choice(KV_CACHE_DTYPES, "the type of cached keys and values")
     tp_size: int = _not_built(1, int)
     ep_size: int = _not_built(1, int)
     dp_size: int = _not_built(1, int)

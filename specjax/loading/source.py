@@ -11,8 +11,9 @@ from huggingface_hub import errors as hub_errors
 from specjax.errors import InputError
 
 INDEX = "model.safetensors.index.json"
+PICKLES = "pytorch_model*.bin"
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*"]
-_SMALL_FILES += ["special_tokens_map.json", INDEX]
+_SMALL_FILES += ["special_tokens_map.json", "hf_quant_config.json", "quant*_config.json", INDEX]
 
 
 def _built_in_shapes() -> dict[str, Path]:
@@ -39,8 +40,12 @@ def locate(
     weights: bool,
     field: str = "model_path",
     needs: str = "config.json",
+    pickles: bool = False,
 ) -> Path:
-    """The folder that holds the model. Weights are downloaded only if `weights` is set."""
+    """The folder that holds the model. Weights are downloaded only if `weights` is set.
+
+    With `pickles`, a repository without safetensors gives its pytorch_model.bin instead.
+    """
     name = os.fspath(path)
     if name and (folder := Path(name).expanduser()).exists():
         if not (folder / needs).is_file():
@@ -53,6 +58,8 @@ def locate(
     folder = _download(field, name, _SMALL_FILES + ["model*.safetensors"] * weights)
     if not (folder / needs).is_file():
         raise InputError(field, f"{name!r} has no {needs}")
+    if weights and pickles and not any(folder.glob("*.safetensors")):
+        return _download(field, name, [*_SMALL_FILES, PICKLES])
     return folder
 
 

@@ -1,32 +1,32 @@
-"""Fills a model's weights, from safetensors files or with random numbers."""
+"""Fills any module's weights, from a checkpoint's tensors or with random numbers.
+
+A module declares its weights with `sharding.weight`. A loader then needs only a table of names:
+
+    names = {"fc": "fc.weight"} | layer_names("layer.", "midlayer.")
+    fill(module, open_tensors(folder), names, config=config, like=target, where=str(folder))
+"""
 
 import dataclasses
+import fnmatch
 import functools
-import logging
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from flax import nnx
 
+from pallas_kernels import Quantized
 from specjax.errors import InputError
-from specjax.layers.sharding import sharding_of, weight
-from specjax.loading.source import INDEX, read_json
+from specjax.layers.sharding import sharding_of
+from specjax.loading import placing
+from specjax.loading.quantize import can_quantize, quantize, quantize_checked, still_to_apply
+from specjax.loading.stored import Tensors, check_shape, listed
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.progress import track
 
-logger = logging.getLogger(__name__)
-
-_NAMES = {
-    "embedding": "model.embed_tokens.weight",
-    "norm.scale": "model.norm.weight",
-    "head": "lm_head.weight",
-}
 _LAYER_NAMES = {
     "attention_norm.scale": "input_layernorm.weight",
     "attention.qkv": "self_attn.{}_proj.weight",
@@ -35,127 +35,199 @@ _LAYER_NAMES = {
     "attention.k_norm": "self_attn.k_norm.weight",
     "attention.out": "self_attn.o_proj.weight",
     "attention.out_bias": "self_attn.o_proj.bias",
+    "attention.cache_scales": "self_attn.{}_scale",
     "mlp_norm.scale": "post_attention_layernorm.weight",
     "mlp.gate": "mlp.gate_proj.weight",
     "mlp.up": "mlp.up_proj.weight",
     "mlp.down": "mlp.down_proj.weight",
 }
-_FLOATS = ("BF16", "F16", "F32", "F64")
+# Older checkpoints store RoPE's frequencies, and only an FP8 cache has scales.
+_ALWAYS_SPARE = ("*rotary_emb.inv_freq", "*self_attn.[kv]_scale")
 
-type _Path = tuple[Any, ...]
+
+def layer_names(path: str, prefix: str) -> dict[str, str]:
+    """The names of a decoder layer that lies at `path` in a module and `prefix` in a checkpoint.
+
+    Both end with a dot, unless they are empty.
+    """
+    return {path + ours: prefix + theirs for ours, theirs in _LAYER_NAMES.items()}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tensor:
-    name: str
-    shape: tuple[int, ...]
+class _Empty:
+    """A weight that is still to be filled."""
+
+    path: str
+    param: nnx.Param
+
+    @property
+    def is_cache_scales(self) -> bool:
+        return self.param.axes == ("key_value",)
+
+    @property
+    def is_float(self) -> bool:
+        return jnp.issubdtype(self.param.dtype, jnp.floating)
+
+    @property
+    def is_product(self) -> bool:
+        return self.is_float and len(self.param.shape) == 2 and "embedding" not in self.path
+
+    def takes(self, scheme: str | None) -> bool:
+        """Whether `--quantization` applies. It leaves heads alone, as published models do."""
+        if scheme is None or not self.is_product or "vocab" in self.param.axes:
+            return False
+        return can_quantize(self.param.shape, scheme)
+
+    def set(self, value: placing.Weight, like: Decoder) -> None:
+        value = placing.put(value, self.param.axes, like.mesh)
+        if isinstance(value, Quantized):
+            value = like.kernels.prepare(value, like.dtype)
+        self.param.set_value(value)
 
 
-def _params(model: Decoder) -> list[tuple[_Path, nnx.Param]]:
-    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+def _empty_weights(module: nnx.Module) -> list[_Empty]:
+    return [
+        _Empty(".".join(map(str, path)), node)
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Param) and isinstance(node.get_value(), jax.ShapeDtypeStruct)
+    ]
 
 
-def _stored_as(path: _Path, param: nnx.Param, config: ModelConfig) -> list[_Tensor]:
-    """The checkpoint's tensors that make up one weight."""
-    if path[0] == "layers":
-        name = f"model.layers.{path[1]}.{_LAYER_NAMES['.'.join(path[2:])]}"
-    else:
-        name = _NAMES[".".join(path)]
-    rows, *rest = param.shape
+def _parts(
+    empty: _Empty, name: str, config: ModelConfig, rows: int | None
+) -> dict[str, tuple[int, ...]]:
+    """The names and shapes of the checkpoint's tensors that make up one weight."""
+    if empty.is_cache_scales:
+        return {name.format(letter): () for letter in "kv"}
+    held, *rest = empty.param.shape
     if "{}" in name:
         heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
-        return [_Tensor(name.format(k), (n * config.head_dim, *rest)) for k, n in heads.items()]
-    return [_Tensor(name, (config.vocab_size if param.axes[0] == "vocab" else rows, *rest))]
+        return {name.format(k): (n * config.head_dim, *rest) for k, n in heads.items()}
+    return {name: (rows or (config.vocab_size if empty.param.axes[0] == "vocab" else held), *rest)}
 
 
-def _open_tensors(folder: Path) -> dict[str, Any]:
-    """Each tensor's name, and the open file that holds it."""
-    weight_map = read_json(folder / INDEX).get("weight_map", {})
-    if not isinstance(weight_map, dict):
-        raise InputError(str(folder / INDEX), "weight_map must be an object")
-    files = [folder / str(name) for name in sorted(set(map(str, weight_map.values())))]
-    files = (
-        files
-        or sorted(folder.glob("model*.safetensors"))
-        or sorted(folder.glob("[!.]*.safetensors"))
-    )
-    if not files:
-        raise InputError(str(folder), "has no .safetensors files, the only weights that are read")
-    tensors: dict[str, Any] = {}
-    for file in files:
-        try:
-            opened = safetensors.safe_open(file, framework="numpy")
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(str(file), f"is missing, truncated or damaged: {error}") from error
-        if twice := tensors.keys() & opened.keys():
-            raise InputError(str(file), f"repeats tensors of another file: {_listed(twice)}")
-        tensors |= dict.fromkeys(opened.keys(), opened)
-    return tensors
+type _Plan = list[tuple[_Empty, dict[str, tuple[int, ...]]]]
 
 
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(sorted(names))
-
-
-def _check(folder: Path, wanted: list[_Tensor], stored: dict[str, Any]) -> None:
-    names = {tensor.name for tensor in wanted}
-    # Older checkpoints store RoPE's frequencies, and some store a tied head a second time.
-    spare = {n for n in stored if n.endswith("rotary_emb.inv_freq")} | {"lm_head.weight"}
-    faults = {"missing": names - stored.keys(), "unused": stored.keys() - names - spare}
+def _check(plan: _Plan, tensors: Tensors, spare: Sequence[str], where: str) -> None:
+    wanted = {name for empty, parts in plan if not empty.is_cache_scales for name in parts}
+    unused = {
+        name
+        for name in tensors.keys() - wanted
+        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in (*spare, *_ALWAYS_SPARE))
+    }
+    faults = {"missing": wanted - tensors.keys(), "unused": unused}
     if any(faults.values()):
-        lists = (f"{kind} tensors: {_listed(found)}" for kind, found in faults.items() if found)
-        raise InputError(str(folder), "; ".join(lists))
-    for tensor in wanted:
-        header = stored[tensor.name].get_slice(tensor.name)
-        if (shape := tuple(header.get_shape())) != tensor.shape:
-            raise InputError(tensor.name, f"has shape {shape}, but the config needs {tensor.shape}")
-        if header.get_dtype() not in _FLOATS:
-            raise InputError(tensor.name, f"has type {header.get_dtype()}, which is not supported")
+        lists = (f"{kind} tensors: {listed(found)}" for kind, found in faults.items() if found)
+        raise InputError(where, "; ".join(lists))
+    for empty, parts in plan:
+        for name in filter(tensors.__contains__, parts):
+            tensor = tensors[name]
+            check_shape(name, tensor, parts[name])
+            fits = tensor.is_float or tensor.is_quantized if empty.is_float else tensor.is_integer
+            if not fits:
+                raise InputError(name, f"has type {tensor.dtype}, which is not supported")
 
 
-def _has_own_head(stored: dict[str, Any]) -> bool:
-    names = _NAMES["head"], _NAMES["embedding"]
-    if not stored.keys() >= set(names):
-        return False
-    head, embedding = (stored[name].get_tensor(name) for name in names)
-    return not np.array_equal(head, embedding)
+def _kernels_take(weight: Quantized) -> bool:
+    return weight.group % 16 == 0 or weight.group >= weight.shape[1]
 
 
-def load_safetensors(model: Decoder, folder: Path) -> None:
-    """Checks every name and shape first, then moves one weight at a time to the device."""
-    stored = _open_tensors(folder)
-    if model.head is None and _has_own_head(stored):
-        logger.warning("The config ties the head to the embedding, but they differ. Using both.")
-        model.config = dataclasses.replace(model.config, tied_embeddings=False)
-        model.head = nnx.data(
-            weight(model.dtype, vocab=model.embedding.shape[0], embed=model.config.width)
-        )
-    plan = [(param, _stored_as(path, param, model.config)) for path, param in _params(model)]
-    _check(folder, [tensor for _, tensors in plan for tensor in tensors], stored)
-    for param, tensors in track(plan, len(plan), "Loading weights"):
-        parts = [stored[tensor.name].get_tensor(tensor.name) for tensor in tensors]
-        value = parts[0]
-        if len(parts) > 1:
-            groups = [part.reshape(model.config.kv_heads, -1) for part in parts]
-            value = np.concatenate(groups, axis=1).reshape(param.shape)
-        if padding := param.shape[0] - len(value):
-            value = np.pad(value, ((0, padding), (0, 0)))
-        value = value.astype(model.dtype, copy=False)
-        param.set_value(jax.device_put(value, sharding_of(model.mesh, param.axes)))
+def _plan(
+    module: nnx.Module, names: Mapping[str, str], config: ModelConfig, rows: Mapping[str, int]
+) -> _Plan:
+    return [
+        (empty, _parts(empty, names[empty.path], config, rows.get(empty.path)))
+        for empty in _empty_weights(module)
+    ]
 
 
-def load_random(model: Decoder) -> None:
-    """The same weights every time, made on the device, at a scale that keeps activations sane."""
+def check(
+    module: nnx.Module,
+    tensors: Tensors,
+    names: Mapping[str, str],
+    *,
+    config: ModelConfig,
+    where: str,
+    spare: Sequence[str] = (),
+) -> None:
+    """Refuses what `fill` would refuse for its names, shapes and types, and reads nothing."""
+    _check(_plan(module, names, config, {}), tensors, spare, where)
+
+
+def fill(
+    module: nnx.Module,
+    tensors: Tensors,
+    names: Mapping[str, str],
+    *,
+    config: ModelConfig,
+    like: Decoder,
+    where: str,
+    spare: Sequence[str] = (),
+    rows: Mapping[str, int] | None = None,
+    quantization: str | None = None,
+) -> None:
+    """Checks every name and shape first, then moves one weight at a time to the devices.
+
+    Weights that hold a value already, such as those shared with a target, are left alone. Any
+    matrix may come out quantized, unless its path contains "embedding", so pass it to the kernels
+    as `param.get_value()`.
+
+    Args:
+        names: for each weight's dotted path in `module`, its tensor. A `{}` stands for q, k and
+            v, which are joined as `Attention.qkv` holds them. Extra entries do no harm.
+        config: gives the heads for that, and the rows stored for a first axis named "vocab".
+        like: the model whose mesh, kernels and type of activations to use.
+        where: what an error about the tensors as a whole is to name.
+        spare: glob patterns of tensors that may be left unused.
+        rows: by path, the rows stored, where they are other than `config.vocab_size`. The
+            weight's further rows are zero.
+        quantization: one of `QUANTIZATIONS`. It applies to matrices without a "vocab" axis, and
+            must agree with a checkpoint that is quantized already.
+    """
+    plan = _plan(module, names, config, rows or {})
+    _check(plan, tensors, spare, where)
+    scheme = still_to_apply(quantization, tensors)
+    for empty, parts in track(plan, len(plan), "Loading weights"):
+        param, name = empty.param, names[empty.path].replace("{}", "[qkv]")
+        if empty.is_cache_scales:
+            scales = [tensors[part].read() if part in tensors else 1 for part in parts]
+            empty.set(np.array(scales, np.float32), like)
+            continue
+        values = [tensors[part].read() for part in parts]
+        value = placing.interleave(name, values, config.kv_heads) if values[1:] else values[0]
+        if isinstance(value, Quantized) and not (empty.is_product and _kernels_take(value)):
+            value = placing.dense(value)
+        value = placing.pad_rows(value, param.shape[0])
+        if scheme and empty.takes(scheme):
+            value = quantize_checked(name, placing.put(value, param.axes, like.mesh), scheme)
+        elif not isinstance(value, Quantized):
+            value = value.astype(param.dtype, copy=False)
+        empty.set(value, like)
+
+
+def fill_randomly(
+    module: nnx.Module, *, like: Decoder, quantization: str | None = None, seed: int = 0
+) -> None:
+    """The same weights every time, made on the device, at a scale that keeps activations sane.
+
+    Vectors are ones, and integers are zeros. The other arguments are those of `fill`.
+    """
 
     @functools.cache
-    def maker(shape: tuple[int, ...], axes: tuple[str, ...]) -> Any:
+    def maker(shape: tuple[int, ...], dtype: np.dtype, axes: tuple[str, ...]) -> Any:
         def make(seed: int) -> jax.Array:
+            if not jnp.issubdtype(dtype, jnp.floating):
+                return jnp.zeros(shape, dtype)
             if len(shape) == 1:
-                return jnp.ones(shape, model.dtype)
+                return jnp.ones(shape, dtype)
             noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape)
-            return (noise * shape[-1] ** -0.5).astype(model.dtype)
+            return (noise * shape[-1] ** -0.5).astype(dtype)
 
-        return jax.jit(make, out_shardings=sharding_of(model.mesh, axes))
+        return jax.jit(make, out_shardings=sharding_of(like.mesh, axes))
 
-    for seed, (_, param) in enumerate(_params(model)):
-        param.set_value(maker(param.shape, param.axes)(seed))
+    scheme = still_to_apply(quantization, {})
+    for empty in _empty_weights(module):
+        value = maker(empty.param.shape, empty.param.dtype, empty.param.axes)(seed)
+        empty.set(quantize(value, scheme) if empty.takes(scheme) else value, like)
+        seed += not empty.is_cache_scales  # The kind of cache doesn't change the weights.

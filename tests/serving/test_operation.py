@@ -250,7 +250,7 @@ def test_a_launch_line_serves_and_sigterm_drains(tmp_path, capsys, monkeypatch):
     ("flags", "message"),
     [
         (["--tensor-parallel-size", "8"], "tp_size: 8 is not supported yet"),
-        (["--quantization", "fp8"], "quantization: 'fp8' is not supported yet"),
+        (["--quantization", "fp6"], "quantization: must be one of fp8"),
         (["--speculative-algorithm", "EAGLE"], "speculative_algorithm: "),
         (["--api-key", ""], "api_key: is empty"),
         (["--ssl-certfile", "/no/such.pem"], "ssl_certfile: "),

@@ -1,0 +1,153 @@
+"""Quantizes a matrix, on the device that holds it.
+
+Each row is quantized alone, so rows may be joined, padded or sharded before or after.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import Quantized
+from specjax.errors import InputError
+from specjax.loading.stored import Tensors
+
+QUANTIZATIONS = {"fp8": "fp8", "modelopt_fp4": "nvfp4", "nvfp4": "nvfp4", "int4": "int4"}
+
+_E4M3_MAX, _E2M1_MAX = 448.0, 6.0
+_TINY = 2.0**-100  # The least scale, which keeps a group of zeros from dividing by zero.
+
+type _Parts = tuple[jax.Array, ...]
+
+
+def pack(codes: Any) -> Any:
+    """Four-bit codes [N, K] -> [N, K / 2], as `Quantized` holds them."""
+    return codes[:, 0::2] | codes[:, 1::2] << 4
+
+
+def _groups(matrix: jax.Array, group: int) -> jax.Array:
+    """[N, K] -> float32 [N, ceil(K / group), group], the last filled with zeros."""
+    padded = jnp.pad(matrix.astype(jnp.float32), ((0, 0), (0, -matrix.shape[1] % group)))
+    return padded.reshape(len(matrix), -1, group)
+
+
+def _columns(codes: jax.Array, like: jax.Array) -> jax.Array:
+    return codes.reshape(len(like), -1)[:, : like.shape[1]].astype(jnp.uint8)
+
+
+def _peak(x: jax.Array) -> jax.Array:
+    return jnp.abs(x).max(axis=-1, keepdims=True)
+
+
+def _power_of_two(exponent: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(exponent + 127 << 23, jnp.float32)
+
+
+def _round_float(x: jax.Array, mantissa_bits: int, least: int, most: float) -> _Parts:
+    """The nearest small float, ties to even: its code without the sign, and its value.
+
+    `least` is the exponent of the least normal number. Casts won't do: some devices lack them,
+    they overflow to NaN, and XLA may drop a cast that is undone at once.
+    """
+    size = jnp.minimum(jnp.abs(x), most)
+    exponent = jnp.maximum((jax.lax.bitcast_convert_type(size, jnp.int32) >> 23) - 127, least)
+    steps = jnp.round(size * _power_of_two(mantissa_bits - exponent))
+    code = (exponent - least << mantissa_bits) + steps.astype(jnp.int32)
+    return code, jnp.copysign(steps * _power_of_two(exponent - mantissa_bits), x)
+
+
+_round_e4m3 = functools.partial(_round_float, mantissa_bits=3, least=-6, most=_E4M3_MAX)
+_round_e2m1 = functools.partial(_round_float, mantissa_bits=1, least=0, most=_E2M1_MAX)
+
+
+def _best_fit(x: jax.Array, attempt: Callable[[jax.Array], _Parts], factors: np.ndarray) -> _Parts:
+    """`attempt(factor)`, whose first result approximates x, at each group's best factor."""
+
+    def error(factor: jax.Array) -> jax.Array:
+        return jnp.square(attempt(factor)[0] - x).sum(axis=-1, keepdims=True)
+
+    choices = jnp.asarray(factors, jnp.float32)
+    return attempt(choices[jax.lax.map(error, choices).argmin(axis=0)])
+
+
+def _fp8(matrix: jax.Array) -> Quantized:
+    x = _groups(matrix, 128)
+    scales = jnp.maximum(_peak(x) / _E4M3_MAX, _TINY)
+    codes = _round_e4m3(x / scales)[0] + 128 * (x < 0)
+    return Quantized(kind="fp8", group=128, codes=_columns(codes, matrix), scales=scales[..., 0])
+
+
+def _nvfp4(matrix: jax.Array) -> Quantized:
+    x, factors = _groups(matrix, 16), np.array([1, 0.86, 0.93, 1.08, 1.17, 1.38, 1.5, 1.62])
+    peaks = _peak(x)
+    gains = jnp.maximum(peaks.max(axis=1, keepdims=True) * 2 / (_E2M1_MAX * _E4M3_MAX), _TINY)
+
+    def attempt(factor: jax.Array) -> _Parts:
+        scale_codes, scales = _round_e4m3(jnp.maximum(factor * peaks / _E2M1_MAX / gains, 2**-9))
+        codes, values = _round_e2m1(x / (scales * gains))
+        return values * scales * gains, codes + 8 * (x < 0), scale_codes
+
+    _, codes, scale_codes = _best_fit(x, attempt, factors)
+    return Quantized(
+        kind="fp4",
+        group=16,
+        codes=pack(_columns(codes, matrix)),
+        scales=scale_codes[..., 0].astype(jnp.uint8).view(jnp.float8_e4m3fn),
+        gains=gains[:, 0, 0],
+    )
+
+
+def _int4(matrix: jax.Array) -> Quantized:
+    x = _groups(matrix, 32)
+    low = jnp.minimum(x.min(axis=-1, keepdims=True), 0)
+    high = jnp.maximum(x.max(axis=-1, keepdims=True), 0)
+
+    def attempt(factor: jax.Array) -> _Parts:
+        step = jnp.maximum(factor * (high - low) / 15, _TINY)
+        scales = jax.lax.reduce_precision(step, exponent_bits=8, mantissa_bits=7)
+        zeros = jnp.clip(jnp.round(7.5 - (low + high) / 2 / scales), 0, 15)
+        codes = jnp.clip(jnp.round(x / scales) + zeros, 0, 15)
+        return (codes - zeros) * scales, codes, scales, zeros
+
+    _, codes, scales, zeros = _best_fit(x, attempt, np.linspace(1.04, 0.9, 8))
+    return Quantized(
+        kind="int4",
+        group=32,
+        codes=pack(_columns(codes, matrix)),
+        scales=scales[..., 0].astype(jnp.bfloat16),
+        zeros=zeros[..., 0].astype(jnp.uint8),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="scheme")
+def quantize(matrix: jax.Array, scheme: str) -> Quantized:
+    """A finite matrix [N, K] in "fp8", "nvfp4" or "int4". The last two need an even K."""
+    return {"fp8": _fp8, "nvfp4": _nvfp4, "int4": _int4}[scheme](matrix)
+
+
+def can_quantize(shape: tuple[int, ...], scheme: str) -> bool:
+    return len(shape) == 2 and (scheme == "fp8" or shape[1] % 2 == 0)
+
+
+_is_finite = jax.jit(lambda matrix: jnp.isfinite(matrix).all())
+
+
+def quantize_checked(name: str, matrix: jax.Array, scheme: str) -> Quantized:
+    if not _is_finite(matrix):
+        raise InputError(name, "holds NaN or infinity, so it can't be quantized")
+    return quantize(matrix, scheme)
+
+
+def still_to_apply(quantization: str | None, tensors: Tensors) -> str | None:
+    """The scheme that `--quantization` asks for, or None if the checkpoint has it already."""
+    if quantization is None:
+        return None
+    scheme = QUANTIZATIONS[quantization]
+    found = sorted({tensor.dtype for tensor in tensors.values() if tensor.is_quantized})
+    if found and scheme not in found:
+        problem = f"{quantization} contradicts the checkpoint, which is {' and '.join(found)}"
+        raise InputError("quantization", f"{problem}; leave the option out")
+    return None if found else scheme

@@ -1,0 +1,86 @@
+"""Opens a folder's tensors, whatever files hold them and however they are quantized."""
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from specjax.errors import InputError
+from specjax.loading.pickled import open_pickle
+from specjax.loading.source import INDEX, PICKLES, read_json
+from specjax.loading.stored import Stored, Tensors, listed, numpy_type
+
+_TYPES = {
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def _read(file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.fromfile(file, numpy_type(dtype), math.prod(shape), offset=offset).reshape(shape)
+    except (OSError, ValueError) as error:
+        raise InputError(str(file), f"can't be read: {error}") from error
+
+
+def _open_safetensors(file: Path) -> Tensors:
+    """The library checks the file, but can't give NumPy FP8, and keeps mapped all that it reads."""
+    try:
+        safetensors.safe_open(file, framework="numpy")
+        with file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            start = stream.tell()
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(str(file), f"is missing, truncated or damaged: {error}") from error
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _TYPES:
+            raise InputError(name, f"has type {entry['dtype']}, which is not supported")
+        dtype, shape = _TYPES[entry["dtype"]], tuple(entry["shape"])
+        read = functools.partial(_read, file, start + entry["data_offsets"][0], dtype, shape)
+        tensors[name] = Stored(shape, dtype, read)
+    return tensors
+
+
+def _shards(folder: Path) -> list[Path]:
+    """The index only names the files: some exporters leave tensors out of it."""
+    weight_map = read_json(folder / INDEX).get("weight_map", {})
+    if not isinstance(weight_map, dict):
+        raise InputError(str(folder / INDEX), "weight_map must be an object")
+    return (
+        [folder / name for name in sorted(set(map(str, weight_map.values())))]
+        or sorted(folder.glob("model*.safetensors"))
+        or sorted(folder.glob("[!.]*.safetensors"))
+    )
+
+
+def open_tensors(folder: Path, *, pickles: bool = False) -> Tensors:
+    """Every tensor by its published name. Only headers are read.
+
+    A quantized matrix is one entry, `<module>.weight`, however many tensors hold it. With
+    `pickles`, a folder without safetensors may have a pytorch_model.bin, whose code never runs.
+    """
+    files = _shards(folder)
+    open_file: Callable[[Path], Tensors] = _open_safetensors
+    if pickles and not files:
+        files, open_file = sorted(folder.glob(PICKLES)), open_pickle
+    if not files:
+        others = " and no pytorch_model.bin" if pickles else ", the only weights that are read"
+        raise InputError(str(folder), f"has no .safetensors files{others}")
+    tensors: dict[str, Stored] = {}
+    for file in files:
+        opened = open_file(file)
+        if twice := tensors.keys() & opened.keys():
+            raise InputError(str(file), f"repeats tensors of another file: {listed(twice)}")
+        tensors |= opened
+    return tensors
