@@ -63,7 +63,7 @@ def hopper(interpret: bool = False) -> Kernels:
         name="hopper",
         row_invariant=True,
         padded_rows=matmul.padded_rows,
-        prepare=lambda weight, dtype: weight,
+        prepare=matmul.prepare,
         matmul=functools.partial(matmul.matmul, interpret=interpret),
         gated_matmul=functools.partial(matmul.gated_matmul, interpret=interpret),
         add_norm=functools.partial(norm.add_norm, interpret=interpret),

@@ -4,8 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
 
 type Ref = Any  # Pallas has no public type that covers sliced and transformed references.
@@ -77,6 +81,41 @@ def along_columns(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return plgpu.layout_cast(jax.lax.broadcast_in_dim(x, shape, (1,)), MATRIX)
 
 
+def shift_and_mask(words: jax.Array, left: int, mask: int, interpret: bool) -> jax.Array:
+    """(words << left) & mask, for a uint16 matrix. A negative `left` shifts to the right.
+
+    Two words share a register and are shifted as one, so `mask` must drop the bits shifted in.
+    """
+    if interpret or left == 0:
+        return (words << left if left > 0 else words >> -left if left else words) & jnp.uint16(mask)
+
+    def shift_pair(pair: Any) -> Any:
+        whole = ir.VectorType.get((1,), ir.IntegerType.get_signless(32))
+        shift = arith.shli if left > 0 else arith.shrui
+        return vector.bitcast(
+            pair.type, shift(vector.bitcast(whole, pair), mgpu.c(abs(left), whole))
+        )
+
+    same = plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=MATRIX)
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=same)
+    def shifted(_: Any, x: Any) -> Any:
+        pairs = np.vectorize(shift_pair, otypes=[object])(x.registers)
+        return mgpu.FragmentedArray(_registers=pairs, _layout=x.layout, _is_signed=False)
+
+    return shifted(words) & jnp.uint16(mask)
+
+
+def times(small: jax.Array, scale: jax.Array, interpret: bool) -> jax.Array:
+    """A 16-bit product whose first factor may be subnormal, which a CPU would flush to zero."""
+    if not interpret or small.dtype != jnp.bfloat16:
+        return small * scale
+    bits = jax.lax.bitcast_convert_type(small, jnp.uint16)
+    steps = jnp.where(bits >> 15, -1.0, 1.0) * (bits & 0x7F)
+    subnormal = steps * 2.0**-7 * (scale.astype(jnp.float32) * 2.0**-126)
+    return jnp.where(bits & 0x7F80, small * scale, subnormal.astype(small.dtype))
+
+
 def launch(
     body: Callable[..., None],
     *,
@@ -84,15 +123,18 @@ def launch(
     grid: Mapping[str, int],
     out: Any,
     scratch: Mapping[str, Any] | None = None,
+    warpgroups: int | None = None,
     interpret: bool,
 ) -> Callable[..., Any]:
-    """One warpgroup per block. The last axis of `grid` varies fastest."""
+    """The last axis of `grid` varies fastest. Several warpgroups have the axis "warpgroup"."""
     return plgpu.kernel(
         body,
         kernel_name=name,
         out_type=out,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
+        num_threads=warpgroups,
+        thread_name="warpgroup" if warpgroups else None,
         scratch_types=scratch or {},
         compiler_params=plgpu.CompilerParams(
             # Layouts are stated, not inferred: an inferred layout could change a sum's order.

@@ -21,6 +21,7 @@ class Case:
     group: int = 3
     kv_heads: int = 1
     page_size: int = 64
+    scales: tuple | None = None  # For an FP8 pool.
 
     def __post_init__(self):
         batch, size = len(self.lengths), self.page_size
@@ -29,6 +30,9 @@ class Case:
         shape = 2, batch * pages, 2, self.kv_heads, size, self.head_dim
         self.pool = np.full(shape, np.nan, jnp.bfloat16)
         self.cached = [normal(n, 2, self.kv_heads, n, self.head_dim) for n in self.lengths]
+        if self.scales:
+            self.pool = self.pool.astype(jnp.float8_e4m3fn)
+            self.cached = [self.held(kv) for kv in self.cached]
         for request, kv in enumerate(self.cached):
             self.write(request, 0, kv)
         self.qkv = normal(1, batch, self.tokens, self.kv_heads, self.group + 2, self.head_dim)
@@ -39,6 +43,17 @@ class Case:
             else [None, None]
         )
 
+    @property
+    def units(self):
+        return np.reshape(self.scales or (1, 1), (2, 1, 1, 1))
+
+    def held(self, kv):
+        """As the pool holds them."""
+        if not self.scales:
+            return kv
+        scaled = wide(np.asarray(kv).astype(jnp.bfloat16)) / self.units
+        return wide(scaled.clip(-448, 448).astype(jnp.float8_e4m3fn))
+
     def write(self, request, start, kv):
         at = start + np.arange(kv.shape[2])
         pages = self.table[request, at // self.page_size]
@@ -46,9 +61,10 @@ class Case:
 
     def run(self, kernels, branches, tokens=slice(None), advance=0):
         qkv, angles = self.qkv[:, tokens], jnp.asarray(self.angles[:, tokens], jnp.float32)
-        rotary = Rotary(jnp.cos(angles), jnp.sin(angles), *self.norms)
+        scales = jnp.array(self.scales) if self.scales else None
+        rotary = Rotary(jnp.cos(angles), jnp.sin(angles), *self.norms, cache_scales=scales)
         past = Past(
-            jnp.array(self.pool),
+            jnp.array(self.pool.view(np.uint8) if self.scales else self.pool),
             jnp.array([1]),
             jnp.array(self.table),
             jnp.array(self.lengths) + advance,
@@ -69,10 +85,10 @@ class Case:
 
         qkv = wide(self.qkv)
         q, k = rotate(qkv[..., :-2, :], self.norms[0]), rotate(qkv[..., -2:-1, :], self.norms[1])
-        new = np.concatenate([k, qkv[..., -1:, :]], 3).transpose(0, 3, 2, 1, 4)
+        new = self.held(np.concatenate([k, qkv[..., -1:, :]], 3).transpose(0, 3, 2, 1, 4))
         out = np.zeros_like(q)
         for request, token in np.ndindex(q.shape[:2]):
-            keys, values = np.concatenate(
+            keys, values = self.units * np.concatenate(
                 [wide(self.cached[request]), new[request][:, :, visible[token]]], 2
             )
             weights = np.exp(q[request, token] @ keys.swapaxes(1, 2) / self.head_dim**0.5)
@@ -95,8 +111,9 @@ def ancestry(parents):
     [
         {"lengths": [446, 0], "page_size": 16},
         {"lengths": [127], "head_dim": 128, "group": 4, "kv_heads": 2, "page_size": 128},
+        {"lengths": [200], "scales": (0.0051, 0.0037)},  # So small that some numbers are clipped.
     ],
-    ids=["64", "128"],
+    ids=["64", "128", "fp8"],
 )
 @pytest.mark.parametrize("form", ["tree", "causal"])
 def test_matches_float64(kernels, case, form):
@@ -146,8 +163,9 @@ def test_splits_agree_between_host_and_kernel():
         {"lengths": [0, 60, 250, 310, 1020, 8250], "head_dim": 128, "group": 4, "kv_heads": 8},
         {"lengths": [20030], "head_dim": 128, "group": 7, "kv_heads": 2, "page_size": 256},
         {"lengths": [300, 700], "group": 1, "kv_heads": 4, "page_size": 8},
+        {"lengths": [0, 60, 310, 8250], "head_dim": 128, "kv_heads": 2, "scales": (0.0051, 0.37)},
     ],
-    ids=["smollm2", "qwen3", "long", "ungrouped"],
+    ids=["smollm2", "qwen3", "long", "ungrouped", "fp8"],
 )
 def test_tree_prefill_and_single_steps_have_the_same_bits(case):
     kernels, case = pallas_kernels.hopper(), Case(tokens=64, **case)

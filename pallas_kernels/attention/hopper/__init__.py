@@ -41,11 +41,11 @@ def attention(
     if branches is None and tokens <= _SHORT_RUN:
         branches = Branches(jnp.broadcast_to(jnp.tri(tokens, dtype=bool), (batch, tokens, tokens)))
     if branches is None:
-        out = causal_attention(q, new_kv, past, group, interpret)
+        out = causal_attention(q, new_kv, past, rotary.cache_scales, group, interpret)
         return pad_to(out, len(qkv), out.shape[1]), new_kv
 
     if branches.earlier is not None:
         kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
         kv = pad_to(kv, batch, 2, kv_heads, round_up(kv.shape[3], 16), head_dim)
     parts = tree_parts(q, kv, past, branches.visible, group, interpret)
-    return combine(parts, group, len(qkv), qkv.dtype, interpret), new_kv
+    return combine(parts, rotary.cache_scales, group, len(qkv), qkv.dtype, interpret), new_kv

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels import mosaic
 from pallas_kernels.attention.hopper import order, pages
 from pallas_kernels.attention.hopper.order import BLOCK, Part
-from pallas_kernels.attention.inputs import Past, contain
+from pallas_kernels.attention.inputs import Past, contain, to_pool
 from pallas_kernels.mosaic import MMA_ROWS, Ref, round_up
 
 _STAGES = 3
@@ -32,12 +32,17 @@ def _align(new_kv: jax.Array, past: Past) -> jax.Array:
 
 
 def causal_attention(
-    q: jax.Array, new_kv: jax.Array, past: Past, group: int, interpret: bool
+    q: jax.Array,
+    new_kv: jax.Array,
+    past: Past,
+    cache_scales: jax.Array | None,
+    group: int,
+    interpret: bool,
 ) -> jax.Array:
     """q is as `rotate` gives it. Returns [batch * tokens, heads * head_dim]."""
     batch, _, kv_heads, tokens, head_dim = new_kv.shape
     tiles = -(-tokens * group // MMA_ROWS)
-    aligned = _align(contain(new_kv), past)
+    aligned = _align(to_pool(contain(new_kv), past.pool), past)
     positions = past.lengths[:, None] + jnp.minimum(
         jnp.arange(tiles * MMA_ROWS) // group, tokens - 1
     )
@@ -47,12 +52,13 @@ def causal_attention(
         aligned_ref: Ref,
         past_ref: Ref,
         positions_ref: Ref,
+        scales_ref: Ref,
         out_ref: Ref,
         *,
-        buffers: Ref,
-        barriers: Ref,
+        q_smem: Ref,
+        stages: pages.Stages,
+        q_arrived: Ref,
     ) -> None:
-        (q_smem, blocks), (q_arrived, arrived) = buffers, barriers
         request, head = jax.lax.axis_index("request"), jax.lax.axis_index("head")
         row = (tiles - 1 - jax.lax.axis_index("tile")) * MMA_ROWS  # The longest walks start first.
         mine = request * kv_heads + head, pl.ds(row, MMA_ROWS)
@@ -73,8 +79,8 @@ def causal_attention(
                 jnp.where(step < body_steps, step, step - repeated),
                 jax.lax.rem(step, _STAGES),
             )
-            into, barrier = blocks.at[stage], arrived.at[stage]
-            pl.when((step < steps) & (block < in_pool))(lambda: reader.fetch(block, into, barrier))
+            into, barrier = stages.landed.at[stage], stages.arrived.at[stage]
+            pl.when((step < steps) & (block < in_pool))(lambda: reader.fetch(block, stages, stage))
 
             @pl.when((step < steps) & (block >= in_pool))
             def _() -> None:
@@ -88,9 +94,7 @@ def causal_attention(
                         )
 
         def add(step: jax.Array, part: Part, seen: jax.Array | None) -> Part:
-            stage = jax.lax.rem(step, _STAGES)
-            plgpu.barrier_wait(arrived.at[stage])
-            part = order.add_block(part, q_smem, blocks.at[stage, 0], blocks.at[stage, 1], seen)
+            part = order.add_block(part, q_smem, stages.wait(jax.lax.rem(step, _STAGES)), seen)
             fetch(step + _STAGES)
             return part
 
@@ -116,7 +120,7 @@ def causal_attention(
         start = jnp.int32(0), order.empty(head_dim)
         _, body = jax.lax.while_loop(lambda at: at[0] < body_steps, one_split, start)
         tail = jax.lax.fori_loop(body_steps, steps, add_tail, order.empty(head_dim))
-        q_smem[...] = order.normalize(order.merge(body, tail)).astype(q.dtype)
+        q_smem[...] = order.normalize(order.merge(body, tail), scales_ref).astype(q.dtype)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(q_smem, out_ref.at[mine])
         plgpu.wait_smem_to_gmem(0)
@@ -127,14 +131,9 @@ def causal_attention(
         grid={"tile": tiles, "request": batch, "head": kv_heads},
         out=jax.ShapeDtypeStruct((batch * kv_heads, tiles * MMA_ROWS, head_dim), q.dtype),
         scratch={
-            "buffers": (
-                mosaic.swizzled((MMA_ROWS, head_dim), q.dtype),
-                mosaic.swizzled((_STAGES, 2, BLOCK, head_dim), q.dtype),
-            ),
-            "barriers": (
-                plgpu.Barrier(),
-                plgpu.Barrier(num_arrivals=pages.copies_a_block(past), num_barriers=_STAGES),
-            ),
+            "q_smem": mosaic.swizzled((MMA_ROWS, head_dim), q.dtype),
+            "stages": pages.Stages.scratch(past, _STAGES, q.dtype),
+            "q_arrived": plgpu.Barrier(),
         },
         interpret=interpret,
     )(
@@ -142,6 +141,7 @@ def causal_attention(
         aligned.reshape(-1, *aligned.shape[3:]),
         pages.flat_pool(past),
         positions,
+        cache_scales,
     )
     out = out[:, : tokens * group].reshape(batch, kv_heads, tokens, group * head_dim)
     return out.transpose(0, 2, 1, 3).reshape(batch * tokens, -1)

@@ -14,13 +14,20 @@ from pallas_kernels.mosaic import Ref
 _LOADS_IN_FLIGHT = 8
 
 
-def combine(parts: Parts, group: int, rows: int, dtype: DTypeLike, interpret: bool) -> jax.Array:
+def combine(
+    parts: Parts,
+    cache_scales: jax.Array | None,
+    group: int,
+    rows: int,
+    dtype: DTypeLike,
+    interpret: bool,
+) -> jax.Array:
     """Returns [rows, heads * head_dim]. Rows past batch * nodes are left unwritten."""
     batch, kv_heads, nodes, _, head_dim = parts.tail.out.shape
     last_split = parts.body.out.shape[2] - 1
     layout = mosaic.vector_layout(head_dim)
 
-    def kernel(parts_ref: Ref, out_ref: Ref) -> None:
+    def kernel(parts_ref: Ref, scales_ref: Ref, out_ref: Ref) -> None:
         request, node, head, g = map(jax.lax.axis_index, ("request", "node", "head", "g"))
         splits = parts_ref.splits[request]
 
@@ -46,9 +53,8 @@ def combine(parts: Parts, group: int, rows: int, dtype: DTypeLike, interpret: bo
         tail = read(parts_ref.tail, node, jax.lax.rem(node * group, 8) + g)
         steps = jax.lax.div(splits + _LOADS_IN_FLIGHT - 1, _LOADS_IN_FLIGHT)
         body = jax.lax.fori_loop(0, steps, merge_several, nothing)
-        out_ref[request * nodes + node, head, g] = order.normalize(order.merge(body, tail)).astype(
-            dtype
-        )
+        out = order.normalize(order.merge(body, tail), scales_ref)
+        out_ref[request * nodes + node, head, g] = out.astype(dtype)
 
     return mosaic.launch(
         kernel,
@@ -56,4 +62,4 @@ def combine(parts: Parts, group: int, rows: int, dtype: DTypeLike, interpret: bo
         grid={"request": batch, "node": nodes, "head": kv_heads, "g": group},
         out=jax.ShapeDtypeStruct((rows, kv_heads, group, head_dim), dtype),
         interpret=interpret,
-    )(parts).reshape(rows, -1)
+    )(parts, cache_scales).reshape(rows, -1)

@@ -79,8 +79,9 @@ def product(a: jax.Array | Ref, b: Ref) -> jax.Array:
     return pl.run_scoped(run, plgpu.ACC((a.shape[0], b.shape[1])))
 
 
-def add_block(part: Part, q: Ref, keys: Ref, values: Ref, visible: jax.Array | None) -> Part:
+def add_block(part: Part, q: Ref, block: Ref, visible: jax.Array | None) -> Part:
     """One step of the online softmax. A row that sees no key comes back unchanged."""
+    keys, values = block.at[0], block.at[1]
     scores = product(q, keys.transpose((1, 0)))
     if visible is not None:
         scores = jnp.where(visible, scores, -jnp.inf)
@@ -103,5 +104,6 @@ def merge(first: Part, second: Part) -> Part:
     return Part(top, first.total * a + second.total * b, out)
 
 
-def normalize(part: Part) -> jax.Array:
-    return part.out * per_row(1 / part.total, part.out)
+def normalize(part: Part, cache_scales: Ref) -> jax.Array:
+    value_scale = 1 if cache_scales is None else cache_scales[1]
+    return part.out * per_row(value_scale / part.total, part.out)

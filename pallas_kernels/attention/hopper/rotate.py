@@ -7,7 +7,7 @@ import jax.experimental.pallas as pl
 import jax.numpy as jnp
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention.inputs import Rotary
+from pallas_kernels.attention.inputs import Rotary, round_to_fp8
 from pallas_kernels.mosaic import MMA_ROWS, Ref, round_up
 
 
@@ -39,7 +39,7 @@ def rotate(
         cos = mosaic.load(rotary_ref.cos.at[request, token], layout)
         sin = mosaic.load(rotary_ref.sin.at[request, token], layout)
 
-        def turn(x: list[jax.Array], norm: Ref, scale: float) -> list[jax.Array]:
+        def turn(x: list[jax.Array], norm: Ref, scale: jax.Array | float) -> list[jax.Array]:
             a, b = x
             if norm is not None:
                 mean = jnp.sum(a * a + b * b) * (1 / head_dim)
@@ -49,11 +49,18 @@ def rotate(
                 )
             return [(a * cos - b * sin) * scale, (b * cos + a * sin) * scale]
 
+        def as_cached(x: list[jax.Array], scale: jax.Array) -> list[jax.Array]:
+            rounded = (h.astype(qkv.dtype).astype(jnp.float32) for h in x)
+            return [round_to_fp8(h / scale).astype(jnp.float32) for h in rounded]
+
         row = qkv_ref.at[request * tokens + token, head]
         *queries, key, value = (read(row.at[i]) for i in range(group + 2))
         to_log2 = head_dim**-0.5 * math.log2(math.e)
-        queries = [turn(query, rotary_ref.q_norm, to_log2) for query in queries]
         key = turn(key, rotary_ref.k_norm, 1.0)
+        if (scales := rotary_ref.cache_scales) is not None:
+            key, value = as_cached(key, scales[0]), as_cached(value, scales[1])
+            to_log2 *= scales[0]
+        queries = [turn(query, rotary_ref.q_norm, to_log2) for query in queries]
         for g, query in enumerate(queries):
             write(q_ref.at[request, head, token * group + g], query)
         write(kv_ref.at[request, 0, head, token], key)

@@ -107,10 +107,10 @@ def tree_parts(
         tail_ref: Ref,
         *,
         buffers: Ref,
-        barriers: Ref,
+        stages: pages.Stages,
+        q_arrived: Ref,
     ) -> None:
-        q_smem, blocks, new_smem, staging = buffers
-        q_arrived, arrived = barriers
+        q_smem, new_smem, staging = buffers
         job, request, head = map(jax.lax.axis_index, ("job", "request", "head"))
         reader = pages.Reader(past_ref, past.pool.shape, request, head)
 
@@ -123,9 +123,7 @@ def tree_parts(
 
             def fetch(block: jax.Array) -> None:
                 stage = jax.lax.rem(block, _STAGES)
-                pl.when(block < end)(
-                    lambda: reader.fetch(block, blocks.at[stage], arrived.at[stage])
-                )
+                pl.when(block < end)(lambda: reader.fetch(block, stages, stage))
 
             @pl.when(first < end)
             def _() -> None:
@@ -137,12 +135,9 @@ def tree_parts(
                 plgpu.barrier_wait(q_arrived)
 
                 def add(block: jax.Array, part: Part) -> Part:
-                    stage = jax.lax.rem(block, _STAGES)
-                    plgpu.barrier_wait(arrived.at[stage])
+                    held = stages.wait(jax.lax.rem(block, _STAGES))
                     seen = mosaic.along_rows(body_ends, (MMA_ROWS, BLOCK)) > block
-                    part = order.add_block(
-                        part, q_smem, blocks.at[stage, 0], blocks.at[stage, 1], seen
-                    )
+                    part = order.add_block(part, q_smem, held, seen)
                     fetch(block + _STAGES)
                     return part
 
@@ -167,7 +162,7 @@ def tree_parts(
             length, position = past_ref.lengths[request], plan_ref.positions[request, node]
             first = order.body_blocks(position)
             for i in range(2):
-                reader.fetch(first + i, blocks.at[i], arrived.at[i])
+                reader.fetch(first + i, stages, i)
             depths = mosaic.load(plan_ref.depths.at[request, node], mosaic.PER_COLUMN)
             on_path = (
                 mosaic.load(plan_ref.depths.at[request, node], _FEW_ROWS.reduce(1)) < _OFF_PATH
@@ -184,8 +179,7 @@ def tree_parts(
                 return slot + (block * BLOCK - length)
 
             def add(i: jax.Array, part: Part) -> Part:
-                block = first + i
-                plgpu.barrier_wait(arrived.at[i])
+                block, held = first + i, stages.wait(i)
 
                 @pl.when((block + 1) * BLOCK > length)
                 def _() -> None:
@@ -197,12 +191,12 @@ def tree_parts(
                     committed = depth_of_slot(block, head_dim) < 0
                     for which in range(2):
                         path = order.product(one_hot, new_smem.at[which]).astype(kv.dtype)
-                        cached = plgpu.load(blocks.at[i, which], layout=MATRIX)
-                        blocks[i, which] = jnp.where(committed, cached, path)
+                        cached = plgpu.load(held.at[which], layout=MATRIX)
+                        held[which] = jnp.where(committed, cached, path)
                     plgpu.commit_smem()
 
                 seen = order.key_positions(block) <= position
-                return order.add_block(part, q_smem, blocks.at[i, 0], blocks.at[i, 1], seen)
+                return order.add_block(part, q_smem, held, seen)
 
             part = jax.lax.fori_loop(0, 2, add, order.empty(head_dim))
             _store(
@@ -229,14 +223,11 @@ def tree_parts(
         scratch={
             "buffers": (
                 mosaic.swizzled((MMA_ROWS, head_dim), q.dtype),
-                mosaic.swizzled((_STAGES, 2, BLOCK, head_dim), q.dtype),
                 mosaic.swizzled((2, keys, head_dim), q.dtype, swizzle=32),
                 mosaic.swizzled((MMA_ROWS, head_dim), jnp.float32),
             ),
-            "barriers": (
-                plgpu.Barrier(),
-                plgpu.Barrier(num_arrivals=pages.copies_a_block(past), num_barriers=_STAGES),
-            ),
+            "stages": pages.Stages.scratch(past, _STAGES, q.dtype),
+            "q_arrived": plgpu.Barrier(),
         },
         interpret=interpret,
     )(q.reshape(-1, *q.shape[2:]), kv.reshape(-1, keys, head_dim), pages.flat_pool(past), plan)

@@ -6,7 +6,6 @@ through narrow weight tiles instead.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -47,7 +46,7 @@ def choose_tiles(rows: int, n: int, k: int, weights: int) -> Tiles:
     return Tiles(tile_rows, tile_n, tile_k, stages)
 
 
-def _product(
+def product(
     x: jax.Array,
     weights: Sequence[jax.Array],
     bias: jax.Array | None,
@@ -132,24 +131,3 @@ def _product(
         None if bias is None else pad_to(bias, n),
     )
     return out[:real_rows, :real_n]
-
-
-@functools.partial(jax.jit, static_argnames=("out_dtype", "interpret"))
-def matmul(
-    x: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None = None,
-    *,
-    out_dtype: DTypeLike | None = None,
-    interpret: bool = False,
-) -> jax.Array:
-    """See `reference.matmul`."""
-    return _product(x, [weight], bias, lambda y: y, out_dtype or x.dtype, interpret)
-
-
-@functools.partial(jax.jit, static_argnames="interpret")
-def gated_matmul(
-    x: jax.Array, gate: jax.Array, up: jax.Array, *, interpret: bool = False
-) -> jax.Array:
-    """See `reference.gated_matmul`."""
-    return _product(x, [gate, up], None, lambda g, u: g * u / (1 + jnp.exp(-g)), x.dtype, interpret)

@@ -1,0 +1,158 @@
+"""How Hopper's kernel holds a quantized weight, and how it widens one in registers.
+
+Hopper has no cast from these codes to 16 bits. So a code's bits are moved into place in a 16-bit
+float, which then holds the code's value times a power of two, and are multiplied by the scale.
+The power of two is taken out of the sum at the end, through the row's gain.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels import mosaic
+from pallas_kernels.matmul.quantized import Kind, Quantized
+from pallas_kernels.mosaic import MMA_ROWS, pad_to, round_up
+
+UNIT = 128  # Columns in a unit: a piece of 64 rows that is contiguous in memory.
+RUN = 16  # Columns in one tensor core instruction.
+_EXPONENT_AND_MANTISSA = {"fp8": (4, 3), "fp4": (2, 1)}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Packed:
+    """A `Quantized`, for activations of one type.
+
+    A run of 16 words holds two or four runs of 16 columns, the first in the lowest bits.
+    """
+
+    kind: Kind = dataclasses.field(metadata={"static": True})
+    group: int = dataclasses.field(metadata={"static": True})  # It divides UNIT.
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    dtype: str = dataclasses.field(metadata={"static": True})
+    words: Any  # uint16 [N / 64, units, 64, 64 or 32]
+    scales: Any  # [N / 64, groups, 64]: in `dtype`, or as uint8 the 8 bits of it that vary
+    zeros: Any  # like `scales`, plus `_whole`; for int4 alone
+    gains: Any  # float32 [N]
+    columns: Any
+
+    @property
+    def runs_a_word(self) -> int:
+        return 2 if self.kind == "fp8" else 4
+
+
+def _shrinkage(kind: Kind, dtype: DTypeLike) -> int:
+    """A code that is moved into `dtype` comes out 2 ** this too small."""
+    if kind == "int4":
+        return 0
+    return int(jnp.finfo(dtype).maxexp) - 2 ** (_EXPONENT_AND_MANTISSA[kind][0] - 1)
+
+
+def _top(kind: Kind, dtype: DTypeLike) -> int:
+    """A row's scales are lifted to just under 2 ** this, as high as `dtype` safely allows."""
+    return min(_shrinkage(kind, dtype) + 7, int(jnp.finfo(dtype).maxexp) - 1)
+
+
+def _whole(dtype: DTypeLike) -> jax.Array:
+    """The bits of the power of two from which the mantissa counts in ones."""
+    info = jnp.finfo(dtype)
+    return jnp.uint16(info.maxexp - 1 + info.nmant << info.nmant)
+
+
+def _byte_scale(dtype: DTypeLike) -> tuple[int, int]:
+    """(shift, base): an FP4 weight's scale has the bits (byte << shift) + base."""
+    info = jnp.finfo(dtype)
+    lowest_exponent = max(_top("fp4", dtype) + int(info.maxexp) - 1 - 32, 0)
+    return int(info.nmant) - 3, lowest_exponent << int(info.nmant)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def prepare(weight: Quantized, dtype: DTypeLike) -> Packed:
+    """Scales are read by their own type here, and rounded to `dtype` if it can't hold them."""
+    (real_n, real_k), kind = weight.shape, weight.kind
+    n, k = round_up(real_n, MMA_ROWS), round_up(real_k, UNIT)
+    whole_rows = weight.group >= real_k
+    if not whole_rows and weight.group % RUN:
+        raise ValueError(
+            f"the hopper kernels take groups of 16 columns or a multiple, not {weight.group}"
+        )
+    group = math.gcd(UNIT, round_up(real_k, 64), 0 if whole_rows else weight.group)
+
+    def regrouped(x: jax.Array) -> jax.Array:
+        starts = range(0, real_k, group)
+        return pad_to(x[:, jnp.array([s // weight.group for s in starts])], n, k // group)
+
+    def tiled(x: jax.Array) -> jax.Array:
+        return x.reshape(n // MMA_ROWS, MMA_ROWS, -1).swapaxes(1, 2)
+
+    scales, top = regrouped(weight.scales.astype(jnp.float32)), _top(kind, dtype)
+    exponents = jnp.frexp(jnp.abs(scales).max(axis=1))[1]
+    gains = jnp.ldexp(1.0, exponents - top + _shrinkage(kind, dtype))
+    if weight.gains is not None:
+        gains *= pad_to(weight.gains, n)
+    scales = (jnp.ldexp(scales, -exponents[:, None]) * 2.0**top).astype(dtype)
+
+    codes, zeros = pad_to(weight.unpacked_codes(), n, k), None
+    if kind == "int4":
+        given = (
+            jnp.full(weight.scales.shape, 8, jnp.uint8) if weight.zeros is None else weight.zeros
+        )
+        zeros = (tiled(regrouped(given)).astype(jnp.uint16) | _whole(dtype)).view(dtype)
+    if kind == "fp4" and weight.scales.dtype.itemsize == 1 and group < UNIT:
+        shift, base = _byte_scale(dtype)
+        above = scales.view(jnp.uint16).astype(jnp.int32) - base
+        # The byte has no zero, nor anything 2 ** 31 below the row's largest scale.
+        codes = jnp.where(jnp.repeat(above >= 0, group, axis=1), codes, 0)
+        scales = (jnp.maximum(above, 0) >> shift).astype(jnp.uint8)
+
+    runs = 2 if kind == "fp8" else 4
+    codes = codes.reshape(n // MMA_ROWS, MMA_ROWS, k // UNIT, -1, runs, RUN).astype(jnp.uint16)
+    words = sum(codes[..., run, :] << 16 // runs * run for run in range(runs))
+    return Packed(
+        kind=kind,
+        group=group,
+        shape=weight.shape,
+        dtype=jnp.dtype(dtype).name,
+        words=jnp.swapaxes(words, 1, 2).reshape(n // MMA_ROWS, k // UNIT, MMA_ROWS, -1),
+        scales=tiled(scales),
+        zeros=zeros,
+        gains=gains,
+        columns=weight.columns,
+    )
+
+
+def widen(
+    like: Packed,
+    words: jax.Array,
+    run: int,
+    scale: jax.Array,
+    zero: jax.Array | None,
+    interpret: bool,
+) -> jax.Array:
+    """In a kernel: one run [64, 16] out of words [64, 16], given its scale and zero [64]."""
+    dtype, mantissa = like.dtype, int(jnp.finfo(like.dtype).nmant)
+
+    def as_float(bits: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(bits, dtype)
+
+    def moved(low: int, count: int, to: int) -> jax.Array:
+        return mosaic.shift_and_mask(words, to - low, (1 << count) - 1 << to, interpret)
+
+    def per_row(x: jax.Array) -> jax.Array:
+        return mosaic.along_rows(x, words.shape)
+
+    if scale.dtype == jnp.uint8:
+        shift, base = _byte_scale(dtype)
+        scale = as_float((scale.astype(jnp.uint32) * (1 << shift) + base).astype(jnp.uint16))
+    if zero is not None:
+        return (as_float(moved(4 * run, 4, 0) | _whole(dtype)) - per_row(zero)) * per_row(scale)
+    exponent_bits, mantissa_bits = _EXPONENT_AND_MANTISSA[like.kind]
+    magnitude = exponent_bits + mantissa_bits
+    low = (magnitude + 1) * run
+    bits = moved(low, magnitude, mantissa - mantissa_bits) | moved(low + magnitude, 1, 15)
+    return mosaic.times(as_float(bits), per_row(scale), interpret)
