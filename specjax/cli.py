@@ -11,6 +11,8 @@ from specjax.engine.engine import Engine
 from specjax.engine.prompts import Prompt
 from specjax.errors import EngineError, InputError
 from specjax.eval.cli import add_eval_commands
+from specjax.loading.convert import convert
+from specjax.loading.quantize import QUANTIZATIONS
 from specjax.loading.source import decode_text
 
 
@@ -50,6 +52,27 @@ def _serve(args: argparse.Namespace) -> None:
     serve(args)
 
 
+def _convert(args: argparse.Namespace) -> None:
+    convert(
+        args.model_path,
+        args.output,
+        quantization=args.quantization,
+        ue8m0_scales=args.ue8m0_scales,
+        overwrite=args.overwrite,
+    )
+    print(f"Wrote {args.output}.")
+
+
+def _add_convert_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model-path", "--model", required=True, help="a folder or a Hugging Face id")
+    add("--output", required=True, metavar="DIR", help="the folder to write")
+    add("--quantization", help=f"quantize the weights: {', '.join(QUANTIZATIONS)}")
+    add("--ue8m0-scales", action="store_true", help="requantize FP8 to power-of-two scales")
+    add("--overwrite", action="store_true", help="replace a checkpoint that is there")
+    parser.set_defaults(run=_convert)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     commands.find_serving()
     from specjax_serving import options as serving_options
@@ -72,5 +95,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     serving_options.add_arguments(serve)
     serve.set_defaults(run=_serve)
 
+    _add_convert_flags(choices.add_parser("convert", help="write a model as an Orbax checkpoint"))
     add_eval_commands(choices.add_parser("eval", help="check and measure"))
     return commands.run(parser, argv)

@@ -85,6 +85,16 @@ def _has_own_head(tensors: Tensors) -> bool:
     return not np.array_equal(head.read(), embedding.read())
 
 
+def settle_head(model: Decoder, tensors: Tensors) -> None:
+    """Gives a tied model a head after all, if the checkpoint has a different one."""
+    if model.head is None and _has_own_head(tensors):
+        logger.warning("The config ties the head to the embedding, but they differ. Using both.")
+        model.config = dataclasses.replace(model.config, tied_embeddings=False)
+        model.head = nnx.data(
+            weight(model.dtype, vocab=model.embedding.shape[0], embed=model.config.width)
+        )
+
+
 def build_model(
     folder: Path,
     tokenizer: Tokenizer | None,
@@ -99,12 +109,7 @@ def build_model(
         weights.fill_randomly(model, like=model, quantization=quantization)
         return model
     tensors = open_tensors(folder)
-    if model.head is None and _has_own_head(tensors):
-        logger.warning("The config ties the head to the embedding, but they differ. Using both.")
-        model.config = dataclasses.replace(model.config, tied_embeddings=False)
-        model.head = nnx.data(
-            weight(model.dtype, vocab=model.embedding.shape[0], embed=model.config.width)
-        )
+    settle_head(model, tensors)
     weights.fill(
         model,
         tensors,

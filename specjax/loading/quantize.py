@@ -128,6 +128,21 @@ def quantize(matrix: jax.Array, scheme: str) -> Quantized:
     return {"fp8": _fp8, "nvfp4": _nvfp4, "int4": _int4}[scheme](matrix)
 
 
+@jax.jit
+def requantize_to_ue8m0(weight: Quantized) -> Quantized:
+    """An FP8 weight with scales that are powers of two, and the codes rounded afresh to suit.
+
+    Rounding the scales alone would multiply each group by a factor of its own.
+    """
+    matrix = weight.dequantize()
+    x = _groups(matrix, weight.group)
+    bits = jax.lax.bitcast_convert_type(jnp.maximum(_peak(x) / _E4M3_MAX, _TINY), jnp.int32)
+    biased = bits + (2**23 - 1) >> 23  # The exponent, rounded up.
+    codes = _round_e4m3(x * _power_of_two(127 - biased))[0] + 128 * (x < 0)
+    scales = biased[..., 0].astype(jnp.uint8).view(jnp.float8_e8m0fnu)
+    return Quantized(kind="fp8", group=weight.group, codes=_columns(codes, matrix), scales=scales)
+
+
 def can_quantize(shape: tuple[int, ...], scheme: str) -> bool:
     return len(shape) == 2 and (scheme == "fp8" or shape[1] % 2 == 0)
 

@@ -8,12 +8,15 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from specjax.errors import InputError
+from specjax.errors import InputError, check_int
 
 INDEX = "model.safetensors.index.json"
 PICKLES = "pytorch_model*.bin"
-_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*"]
-_SMALL_FILES += ["special_tokens_map.json", "hf_quant_config.json", "quant*_config.json", INDEX]
+MANIFEST, PARTS, FORMAT_VERSION = "specjax.json", "orbax", 1  # Of our own checkpoints.
+MODEL_FILES = ["config.json", "generation_config.json", "tokenizer*.json"]
+MODEL_FILES += ["chat_template.jinja", "chat_template.json", "special_tokens_map.json"]
+QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+_SMALL_FILES = [*MODEL_FILES, *QUANTIZATION_FILES, INDEX, MANIFEST]
 
 
 def _built_in_shapes() -> dict[str, Path]:
@@ -34,6 +37,23 @@ def _download(field: str, repo: str, patterns: list[str]) -> Path:
         raise InputError(field, problem) from error
 
 
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest of one of our own checkpoints, if this release can read its version."""
+    file = folder / MANIFEST
+    manifest = parse_object(str(file), read_text(file))
+    version = check_int(f"{file}: format_version", manifest.get("format_version"), 1)
+    if version > FORMAT_VERSION:
+        problem = f"has format version {version}, and this release reads up to {FORMAT_VERSION}"
+        raise InputError(str(file), f"{problem}; upgrade specjax")
+    return manifest
+
+
+def _check_version(folder: Path) -> None:
+    """Comes first, since a newer version may have changed any of the other files."""
+    if (folder / MANIFEST).exists():
+        read_manifest(folder)
+
+
 def locate(
     path: str | os.PathLike[str],
     *,
@@ -48,6 +68,7 @@ def locate(
     """
     name = os.fspath(path)
     if name and (folder := Path(name).expanduser()).exists():
+        _check_version(folder)
         if not (folder / needs).is_file():
             raise InputError(field, f"{name!r} is not a folder with a {needs}")
         return folder
@@ -55,10 +76,11 @@ def locate(
         if weights:
             raise InputError(field, f"{name} is a shape without weights; set load_format to dummy")
         return shape
-    folder = _download(field, name, _SMALL_FILES + ["model*.safetensors"] * weights)
+    folder = _download(field, name, _SMALL_FILES + ["model*.safetensors", f"{PARTS}/*"] * weights)
+    _check_version(folder)
     if not (folder / needs).is_file():
         raise InputError(field, f"{name!r} has no {needs}")
-    if weights and pickles and not any(folder.glob("*.safetensors")):
+    if weights and pickles and not any([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)]):
         return _download(field, name, [*_SMALL_FILES, PICKLES])
     return folder
 

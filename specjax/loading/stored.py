@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels import Quantized
 from specjax.errors import InputError
 
 
@@ -30,6 +31,12 @@ class Stored:
 
 
 type Tensors = Mapping[str, Stored]
+
+
+def scheme_of(weight: Quantized) -> str:
+    if weight.kind != "fp4":
+        return weight.kind
+    return "mxfp4" if weight.scales.dtype == jnp.float8_e8m0fnu else "nvfp4"
 
 
 def numpy_type(name: str) -> np.dtype:

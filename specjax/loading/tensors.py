@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 
 from specjax.errors import InputError
+from specjax.loading.checkpoint import is_checkpoint, open_checkpoint
 from specjax.loading.pickled import open_pickle
 from specjax.loading.source import INDEX, PICKLES, read_json
 from specjax.loading.stored import Stored, Tensors, listed, numpy_type
@@ -70,6 +71,8 @@ def open_tensors(folder: Path, *, pickles: bool = False) -> Tensors:
     A quantized matrix is one entry, `<module>.weight`, however many tensors hold it. With
     `pickles`, a folder without safetensors may have a pytorch_model.bin, whose code never runs.
     """
+    if is_checkpoint(folder):
+        return open_checkpoint(folder)
     files = _shards(folder)
     open_file: Callable[[Path], Tensors] = _open_safetensors
     if pickles and not files:

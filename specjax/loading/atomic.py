@@ -1,0 +1,71 @@
+"""Writes a folder so that it appears whole or not at all."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        with _opened(path) as descriptor:
+            os.fsync(descriptor)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swaps two folders in one step, if the system and the file system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(rename and not rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE))
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path, *, replace: bool) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `folder` if the block succeeds.
+
+    The work is done in `.<name>.partial` beside it. What a killed writer leaves there, the next
+    one clears away.
+    """
+    import fcntl  # Windows has none, and can still read.
+
+    def tidy() -> None:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        for path in (new, old):
+            shutil.rmtree(path, ignore_errors=True)
+
+    work = folder.with_name(f".{folder.name}.partial")
+    new, old = work / "new", work / "old"
+    work.mkdir(parents=True, exist_ok=True)
+    with _opened(work) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise OSError(error.errno, "another process is writing it") from None
+        try:
+            tidy()
+            new.mkdir()
+            yield new
+            _sync(*new.rglob("*"), new)
+            if not (replace and folder.exists()):
+                new.rename(folder)  # This fails if anything has been put there meanwhile.
+            elif not _exchange(new, folder):
+                folder.rename(old)
+                new.rename(folder)
+            _sync(folder.parent)
+        finally:
+            tidy()
+            with contextlib.suppress(OSError):
+                work.rmdir()

@@ -1,0 +1,67 @@
+"""Turns any checkpoint that loads into one of our own, a tensor at a time."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_kernels import REFERENCE, Quantized
+from specjax.errors import InputError, check_choice
+from specjax.layers.sharding import single_device_mesh
+from specjax.loading import checkpoint, weights
+from specjax.loading.config import read_config
+from specjax.loading.model import EMBEDDING, HEAD, SPARE, decoder_names, settle_head
+from specjax.loading.quantize import (
+    QUANTIZATIONS,
+    can_quantize,
+    quantize_checked,
+    requantize_to_ue8m0,
+    still_to_apply,
+)
+from specjax.loading.source import MODEL_FILES, locate, read_text
+from specjax.loading.tensors import open_tensors
+from specjax.loading.tokenizer import read_tokenizer
+from specjax.models.decoder import Decoder
+from specjax.progress import track
+
+
+def convert(
+    model_path: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    quantization: str | None = None,
+    ue8m0_scales: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """The result loads to the weights that `model_path` does with this `quantization`."""
+    if quantization is not None:
+        quantization = check_choice("quantization", quantization, QUANTIZATIONS)
+    checkpoint.check_output(output, overwrite=overwrite)
+    folder = locate(model_path, weights=True)
+    read_tokenizer(folder)  # Refuses a damaged one.
+    config, tensors = read_config(folder, {}, None), dict(open_tensors(folder))
+    model = Decoder(config, jnp.float32, REFERENCE, single_device_mesh())
+    settle_head(model, tensors)
+    if model.head is None:
+        tensors.pop(HEAD, None)
+    names = decoder_names(config.layers)
+    weights.check(model, tensors, names, config=config, where=str(folder), spare=SPARE)
+    scheme = still_to_apply(quantization, tensors)
+    if ue8m0_scales and "fp8" not in {scheme, *(tensor.dtype for tensor in tensors.values())}:
+        raise InputError("ue8m0_scales", "needs an FP8 checkpoint, or --quantization fp8")
+
+    def converted(name: str) -> Any:
+        value = tensors[name].read()
+        if scheme and name not in (EMBEDDING, HEAD) and can_quantize(value.shape, scheme):
+            value = quantize_checked(name, jnp.asarray(value), scheme)
+        if ue8m0_scales and isinstance(value, Quantized) and value.kind == "fp8":
+            value = requantize_to_ue8m0(value)
+        return value
+
+    def stream() -> Iterator[tuple[str, Any]]:
+        for name in track(sorted(tensors), len(tensors), "Converting"):
+            yield name, converted(name)
+
+    files = {f.name: read_text(f) for pattern in MODEL_FILES for f in sorted(folder.glob(pattern))}
+    checkpoint.write(output, stream(), files, overwrite=overwrite)
