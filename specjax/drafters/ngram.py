@@ -11,6 +11,29 @@ from specjax.drafters.tree import Tree
 _LONGEST_MATCH = 8
 
 
+def match_keys(context: Context, longest: int) -> jax.Array:
+    """For the match that ends at each place, length * context_length + place.
+
+    The highest of these int32 [batch, context_length] is the latest of the longest matches.
+    """
+    size, newest = context.tokens.shape[1], context.positions[:, None]
+    place = jnp.arange(size)
+    matching, length = place < newest, jnp.zeros_like(context.tokens)
+    for back in range(longest):
+        shifted = jnp.roll(context.tokens, back, axis=1)
+        matching &= (place >= back) & (shifted == context.tokens_at(newest - back))
+        length += matching
+    return length * size + place
+
+
+def continuations(context: Context, ends: jax.Array, count: int) -> jax.Array:
+    """The tokens after the matches that end at ends [batch, matches]: [batch, matches, count]."""
+    # A continuation that reaches the newest token goes round again, as a loop would.
+    period = jnp.maximum(context.positions[:, None] - ends, 1)[..., None]
+    sources = ends[..., None] + 1 + jnp.arange(count) % period
+    return context.tokens_at(sources.reshape(len(ends), -1)).reshape(sources.shape)
+
+
 class NgramDrafter(Drafter):
     """Merges what followed the longest and latest `matches` into one tree. It keeps no state."""
 
@@ -21,10 +44,7 @@ class NgramDrafter(Drafter):
         ends, lengths = self._find_matches(context)
         batch, matches = ends.shape
         depth = jnp.arange(depth_limit(self))
-        # A continuation that reaches the newest token goes round again, as a loop would.
-        period = jnp.maximum(context.positions[:, None] - ends, 1)[..., None]
-        sources = ends[..., None] + 1 + depth % period
-        tokens = context.tokens_at(sources.reshape(batch, -1)).reshape(sources.shape)
+        tokens = continuations(context, ends, len(depth))
 
         # A longer match counts for more, and is likelier to go on; so, a little, is a later one.
         weight = jnp.where(lengths > 0, 2.0**lengths * 0.9 ** jnp.arange(matches), 0)
@@ -43,15 +63,7 @@ class NgramDrafter(Drafter):
 
     def _find_matches(self, context: Context) -> tuple[jax.Array, jax.Array]:
         """Where the best matches end and how long they are, each [batch, matches]."""
-        size, newest = context.tokens.shape[1], context.positions[:, None]
-        place = jnp.arange(size)
-        matching, length = place < newest, jnp.zeros_like(context.tokens)
-        for back in range(_LONGEST_MATCH):
-            shifted = jnp.roll(context.tokens, back, axis=1)
-            matching &= (place >= back) & (shifted == context.tokens_at(newest - back))
-            length += matching
+        keys, size = match_keys(context, _LONGEST_MATCH), context.tokens.shape[1]
         # XLA has a top-k without sorting only for floats.
-        _, ends = jax.lax.top_k(
-            (length * size + place).astype(jnp.float32), min(self.matches, size)
-        )
-        return ends, jnp.take_along_axis(length, ends, axis=1)
+        best, ends = jax.lax.top_k(keys.astype(jnp.float32), min(self.matches, size))
+        return ends, best.astype(jnp.int32) // size

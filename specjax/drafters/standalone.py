@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from specjax.drafters.base import CacheLayout, Context, Drafter, Observed
+from specjax.drafters.search import Children, Frontier, TreeShape, append_keys, grow, likeliest
 from specjax.drafters.tree import Tree
 from specjax.layers.paged import PagedKV
 from specjax.models.decoder import Decoder
-from specjax.sampling.logprobs import pop_best
 
 
 @jax.tree_util.register_dataclass
@@ -17,17 +17,6 @@ from specjax.sampling.logprobs import pop_best
 class _State:
     pool: jax.Array  # Paged like the target's, and one token ahead of it: it includes the root.
     root_hidden: jax.Array  # [slots, width]
-
-
-def _likeliest(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """The logprobs and ids of the `k` likeliest tokens, each [..., k]."""
-    rest, found = logits, []
-    for _ in range(k):
-        rest, best = pop_best(rest)
-        found.append(best)
-    tokens = jnp.stack(found, axis=-1)
-    normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-    return jnp.take_along_axis(logits, tokens, axis=-1) - normalizer, tokens
 
 
 class StandaloneDrafter(Drafter):
@@ -57,33 +46,17 @@ class StandaloneDrafter(Drafter):
         )
 
     def propose(self, state: _State, context: Context) -> Tree:
-        batch, k = len(context.slots), self.top_k
-        rows = jnp.arange(batch)[:, None]
+        config = self.model.config
         cached = PagedKV(state.pool, context.page_table, context.positions + 1)
-        # The frontier: its nodes' hidden states, scores, candidate numbers and ancestors.
-        hidden = state.root_hidden[context.slots][:, None]
-        score, number = jnp.zeros((batch, 1)), jnp.full((batch, 1), -1)
-        visible, earlier = jnp.zeros((batch, 1, 0), bool), None
-        levels: list[tuple[jax.Array, jax.Array, jax.Array]] = []
 
-        for depth in range(1, self.steps + 1):
-            logits = self.model.logits(hidden)[..., : self.model.config.token_count]
-            beliefs, tokens = _likeliest(context.perturb(logits, depth), k)
-            trained = (context.positions + depth <= self.model.config.max_positions)[:, None]
-            scores = (score[..., None] + beliefs).reshape(batch, -1)
-            scores = jnp.where(trained & ~jnp.isnan(scores), scores, -jnp.inf)
-            tokens, numbered = tokens.reshape(batch, -1), sum(level[0].shape[1] for level in levels)
-            levels.append((tokens, jnp.repeat(number, k, axis=1), scores))
-            if depth == self.steps:
-                break
+        def children(hidden: jax.Array, depth: int) -> Children:
+            logits = self.model.logits(hidden)[..., : config.token_count]
+            return likeliest(context.perturb(logits, depth), self.top_k)
 
-            score, best = jax.lax.top_k(scores, k)
-            number = numbered + best
-            itself = jnp.broadcast_to(jnp.eye(k, dtype=bool), (batch, k, k))
-            visible = jnp.concatenate([visible[rows, best // k], itself], axis=-1)
-            out = self.model.forward(tokens[rows, best], cached, visible, earlier)
-            hidden = out.hidden
-            earlier = out.kv if earlier is None else jnp.concatenate([earlier, out.kv], axis=4)
+        def extend(earlier: jax.Array | None, nodes: Frontier) -> tuple[jax.Array | None, Children]:
+            out = self.model.forward(nodes.tokens, cached, nodes.visible, earlier)
+            return append_keys(earlier, out.kv), children(out.hidden, nodes.depth + 1)
 
-        tokens, parents, scores = (jnp.concatenate(x, axis=1) for x in zip(*levels, strict=True))
-        return Tree.best_of(tokens, parents, scores, self.num_nodes)
+        shape = TreeShape(self.steps, self.top_k, self.num_nodes)
+        first = children(state.root_hidden[context.slots][:, None], 1)
+        return grow(shape, first, extend, None, config.max_positions - context.positions)

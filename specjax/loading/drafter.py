@@ -2,74 +2,176 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from specjax.drafters import MAX_NODES, Drafter, NgramDrafter, StandaloneDrafter
+from specjax.drafters import Drafter, NgramDrafter, StandaloneDrafter
+from specjax.drafters.block import BlockDrafter
+from specjax.drafters.copying import WithCopying
+from specjax.drafters.search import TreeShape
+from specjax.drafters.shifted import ShiftedDrafter
 from specjax.errors import InputError
-from specjax.loading.model import build_model
+from specjax.loading import tree_shape
+from specjax.loading.bundled import find_bundled
+from specjax.loading.drafter_config import (
+    FIELD,
+    DraftCheckpoint,
+    flat_settings,
+    mtp_config,
+    mtp_prefix,
+    named_kind,
+)
+from specjax.loading.drafter_names import MIMO_PREFIX
+from specjax.loading.drafter_weights import load_network, read_token_ids
+from specjax.loading.model import EMBEDDING, build_model
 from specjax.loading.options import EngineOptions
-from specjax.loading.source import locate
+from specjax.loading.source import locate, parse_object, read_json
+from specjax.loading.stored import Tensors
+from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import Tokenizer, read_tokenizer
+from specjax.models.block import BlockConfig, BlockModel
 from specjax.models.decoder import Decoder
+from specjax.models.shifted import ShiftedConfig
 
 logger = logging.getLogger(__name__)
 
-_DEEPEST_NGRAM = 16
+# An algorithm's name stands for its whole family, since the checkpoint tells the rest.
+_FAMILIES = ({"EAGLE", "EAGLE3", "NEXTN"}, {"DFLASH", "DSPARK"}, {"STANDALONE"})
+_FEWEST_NODES_TO_COPY = 8  # In a smaller tree, a learned drafter has better uses for each node.
 
 
-def _ngram(options: EngineOptions, target: Decoder) -> Drafter:
-    steps, matches = options.speculative_num_steps, options.speculative_eagle_topk or 8
-    # A GPU verifies eight rows for the price of one. On a CPU each row costs.
-    usual = 4 if target.device.platform == "cpu" else 8
-    nodes = options.speculative_num_draft_tokens or (steps + 1 if steps else usual)
-    steps = min(steps or (nodes if matches == 1 else _DEEPEST_NGRAM), nodes - 1)
-    _check_fits(nodes, 1 + steps * matches, steps, matches)
-    return NgramDrafter(nodes, steps, matches)
+def _serves(kind: str, algorithm: str) -> bool:
+    return algorithm == "AUTO" or any({kind, algorithm} <= family for family in _FAMILIES)
 
 
-def _check_fits(nodes: int, most: int, steps: int, top_k: int) -> None:
-    if nodes > most:
-        problem = f"{steps} steps with top-k {top_k} make at most {most} nodes, not {nodes}"
-        raise InputError("speculative_num_draft_tokens", problem)
+@dataclasses.dataclass(frozen=True)
+class _Builder:
+    """Each method that returns a drafter also says what it is, for the log."""
 
+    options: EngineOptions
+    target: Decoder
+    tokenizer: Tokenizer | None
 
-def _standalone_shape(options: EngineOptions) -> tuple[int, int, int]:
-    top_k, nodes = options.speculative_eagle_topk or 1, options.speculative_num_draft_tokens
-    steps = options.speculative_num_steps or (nodes - 1 if nodes and top_k == 1 else 3)
-    nodes = nodes or min(1 + steps * top_k, MAX_NODES)
-    _check_fits(nodes, 1 + top_k + (steps - 1) * top_k**2, steps, top_k)
-    steps = min(steps, nodes - 1)
-    if (steps - 1) * top_k > MAX_NODES:
-        problem = f"{steps} steps with top-k {top_k} would run more than {MAX_NODES} draft nodes"
-        raise InputError("speculative_eagle_topk", problem)
-    return steps, top_k, nodes
+    @property
+    def on_cpu(self) -> bool:
+        return self.target.device.platform == "cpu"
 
+    @property
+    def dummy(self) -> bool:
+        return self.options.load_format == "dummy"
 
-def _standalone(options: EngineOptions, target: Decoder, tokenizer: Tokenizer | None) -> Drafter:
-    field = "speculative_draft_model_path"
-    if options.speculative_draft_model_path is None:
-        raise InputError(field, "STANDALONE needs a draft model")
-    shape = _standalone_shape(options)
-    folder = locate(
-        options.speculative_draft_model_path, weights=options.load_format != "dummy", field=field
-    )
-    own = read_tokenizer(folder)
-    if own and tokenizer and not _same_tokens(own, tokenizer):
-        raise InputError(field, "the draft model has another tokenizer than the target")
-    model = build_model(
-        folder,
-        tokenizer,
-        dtype=target.dtype.name,
-        load_format=options.load_format,
-        kernels=options.kernels,
-        page_size=options.page_size,
-    )
-    ours, theirs = model.config, target.config
-    if not (own and tokenizer) and ours.vocab_size < theirs.token_count:
-        raise InputError(
-            field, f"has {ours.vocab_size} tokens, and the target {theirs.token_count}"
+    @property
+    def overrides(self) -> Mapping[str, Any]:
+        given = self.options.json_model_override_args or {}
+        return parse_object("json_model_override_args", given) if isinstance(given, str) else given
+
+    def choose(self) -> tuple[Drafter, str]:
+        algorithm, path = (
+            self.options.speculative_algorithm,
+            self.options.speculative_draft_model_path,
         )
-    model.config = dataclasses.replace(ours, token_count=min(ours.token_count, theirs.token_count))
-    return StandaloneDrafter(model, *shape)
+        if path and algorithm == "NGRAM":
+            raise InputError(FIELD, f"{algorithm} takes no draft model")
+        if path:
+            return self.from_folder(locate(path, weights=not self.dummy, field=FIELD, pickles=True))
+        if algorithm in ("AUTO", "EAGLE", "NEXTN") and (own := self.own_head()):
+            return own, "the model's own MTP head"
+        if algorithm != "NGRAM" and not self.dummy and (folder := find_bundled(self.target)):
+            kind = named_kind(flat_settings(read_json(folder / "config.json")))
+            if kind and _serves(kind, algorithm):
+                return self.from_folder(folder)[0], f"the bundled {kind} drafter {folder.name}"
+        if algorithm not in ("AUTO", "NGRAM"):
+            lack = ", since this model has no MTP head" * (algorithm in ("EAGLE", "NEXTN"))
+            raise InputError(FIELD, f"{algorithm} needs a draft model{lack}")
+        shape = tree_shape.ngram_shape(self.options, self.on_cpu)
+        return NgramDrafter(shape.nodes, shape.steps, shape.top_k), "n-grams"
+
+    def own_head(self) -> Drafter | None:
+        folder = locate(self.options.model_path, weights=not self.dummy)
+        settings = {**read_json(folder / "config.json"), **self.overrides}
+        if not settings.get("num_nextn_predict_layers"):
+            return None
+        tensors = None if self.dummy else open_tensors(folder)
+        # Tools that quantize or fine-tune often drop the head, and leave the setting.
+        if not (prefix := MIMO_PREFIX if tensors is None else mtp_prefix(tensors)):
+            return None
+        config = mtp_config(self.target.config, prefix, settings)
+        return self.learned(config, tensors, folder, prefix)
+
+    def from_folder(self, folder: Path) -> tuple[Drafter, str]:
+        algorithm = self.options.speculative_algorithm
+        settings = flat_settings(read_json(folder / "config.json"))
+        kind = named_kind(settings)
+        tensors = None if self.dummy else open_tensors(folder, pickles=True)
+        kind = kind or _unnamed_kind(tensors, algorithm)
+        if not _serves(kind, algorithm):
+            problem = f"is {algorithm}, but {folder} holds a drafter of the kind {kind}"
+            raise InputError("speculative_algorithm", problem)
+        if kind == "STANDALONE":
+            return self.standalone(folder), f"the draft model {folder}"
+        stored = DraftCheckpoint(folder, settings, tensors, self.target.config, self.overrides)
+        drafter = self.learned(stored.config(kind), tensors, folder, stored.first_layer)
+        return drafter, f"the {kind} drafter {folder}"
+
+    def learned(
+        self,
+        config: BlockConfig | ShiftedConfig,
+        tensors: Tensors | None,
+        folder: Path,
+        first_layer: str | None,
+    ) -> Drafter:
+        options, target = self.options, self.target
+        if isinstance(config, BlockConfig):
+            shape = tree_shape.block_shape(options, self.on_cpu, config.drafts)
+        else:
+            shape = tree_shape.shifted_shape(options, self.on_cpu)
+        ids = read_token_ids(config, tensors, target, str(folder))
+        model = load_network(config, tensors, target, where=str(folder), first_layer=first_layer)
+        drafter: Drafter
+        if isinstance(model, BlockModel):
+            drafter = BlockDrafter(model, target, shape, ids, _shortlist(model.config, shape))
+        else:
+            drafter = ShiftedDrafter(model, target, shape, ids)
+        if shape.top_k > 1 and shape.nodes >= _FEWEST_NODES_TO_COPY:
+            drafter = WithCopying(drafter, options.speculative_num_steps)
+        return drafter
+
+    def standalone(self, folder: Path) -> Drafter:
+        options, target, tokenizer = self.options, self.target, self.tokenizer
+        shape, own = tree_shape.standalone_shape(options), read_tokenizer(folder)
+        if own and tokenizer and not _same_tokens(own, tokenizer):
+            raise InputError(FIELD, "the draft model has another tokenizer than the target")
+        model = build_model(
+            folder,
+            tokenizer,
+            dtype=target.dtype.name,
+            load_format=options.load_format,
+            kernels=options.kernels,
+            page_size=options.page_size,
+            kv_cache_dtype=options.kv_cache_dtype,
+        )
+        ours, theirs = model.config, target.config
+        if not (own and tokenizer) and ours.vocab_size < theirs.token_count:
+            problem = f"has {ours.vocab_size} tokens, and the target {theirs.token_count}"
+            raise InputError(FIELD, problem)
+        token_count = min(ours.token_count, theirs.token_count)
+        model.config = dataclasses.replace(ours, token_count=token_count)
+        return StandaloneDrafter(model, shape.steps, shape.top_k, shape.nodes)
+
+
+def _unnamed_kind(tensors: Tensors | None, algorithm: str) -> str:
+    """The configs of EAGLE and MTP heads read like a whole model's."""
+    if tensors is None:
+        return algorithm if algorithm in ("EAGLE", "NEXTN") else "STANDALONE"
+    if "fc.weight" in tensors:
+        return "EAGLE"
+    wants_head = EMBEDDING not in tensors or algorithm in ("EAGLE", "NEXTN")
+    return "NEXTN" if wants_head and mtp_prefix(tensors) else "STANDALONE"
+
+
+def _shortlist(config: BlockConfig, shape: TreeShape) -> int | None:
+    return None if shape.top_k == 1 or config.markov_rank > 64 else max(32, shape.top_k)
 
 
 def _same_tokens(a: Tokenizer, b: Tokenizer) -> bool:
@@ -79,14 +181,8 @@ def _same_tokens(a: Tokenizer, b: Tokenizer) -> bool:
 
 
 def build_drafter(options: EngineOptions, target: Decoder, tokenizer: Tokenizer | None) -> Drafter:
-    algorithm = options.speculative_algorithm
-    if algorithm == "NONE":
+    if options.speculative_algorithm == "NONE":
         return Drafter()
-    if algorithm == "STANDALONE" or (algorithm == "AUTO" and options.speculative_draft_model_path):
-        drafter = _standalone(options, target, tokenizer)
-    elif options.speculative_draft_model_path:
-        raise InputError("speculative_draft_model_path", f"{algorithm} takes no draft model")
-    else:
-        drafter = _ngram(options, target)
-    logger.info("Drafting with %s, %d nodes a round.", type(drafter).__name__, drafter.num_nodes)
+    drafter, description = _Builder(options, target, tokenizer).choose()
+    logger.info("Drafting with %s, %d nodes a round.", description, drafter.num_nodes)
     return drafter

@@ -2,7 +2,7 @@
 
 from flax import nnx
 
-from specjax.loading.weights import _LAYER_NAMES as LAYER_NAMES
+from specjax.loading.weights import layer_names
 from specjax.models.block import BlockModel
 from specjax.models.shifted import ShiftedModel
 
@@ -52,6 +52,6 @@ def published_names(
             names[f"tap_norms.{i}.scale"] = f"{norm}.weight"
     for i in range(config.body.layers):
         prefix = first_layer if first_layer and i == 0 else f"layers.{i}."
-        names |= {f"layers.{i}.{path}": prefix + name for path, name in LAYER_NAMES.items()}
+        names |= layer_names(f"layers.{i}.", prefix)
     paths = (".".join(map(str, p)) for p, x in nnx.iter_graph(model) if isinstance(x, nnx.Param))
     return {path: names[path] for path in paths}

@@ -44,6 +44,8 @@ class BlockConfig(DraftConfig):
     mask_token: int
     anchor_predicts: bool = True
     causal_layers: tuple[int, ...] = ()  # In these, a row doesn't see the rows after it.
+    sliding_layers: tuple[int, ...] = ()  # These see only the last `window` of the context.
+    window: int = 0
     markov_rank: int = 0
     confidence: bool = False
     confidence_reads_markov: bool = False

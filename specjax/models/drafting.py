@@ -30,7 +30,6 @@ class DraftConfig:
     own_embedding: bool = False
     own_head: bool = False
     reduced_vocab: int | None = None  # The rows of an own head that covers only some tokens.
-    windows: tuple[int | None, ...] = ()  # For each layer, how far back it looks, if not all.
 
     @property
     def head_size(self) -> int:

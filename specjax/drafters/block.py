@@ -1,0 +1,159 @@
+"""Drafts with DFlash or DSpark: one pass gives logits for every level of the tree."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import Branches
+from specjax.drafters.base import CacheLayout, Context, Observed
+from specjax.drafters.learned import LearnedDrafter, past_of, unpad_rows
+from specjax.drafters.search import Children, Frontier, TreeShape, grow, likeliest
+from specjax.drafters.tree import Tree
+from specjax.layers.blocks import Attention
+from specjax.layers.paged import PagedKV
+from specjax.models.block import BlockModel
+from specjax.models.decoder import Decoder
+from specjax.models.drafting import pad_rows
+from specjax.sampling.choose import scale
+
+
+class BlockDrafter(LearnedDrafter[BlockModel]):
+    """Its state is a pool with the context's keys and values.
+
+    With a `shortlist`, only so many tokens of each level compete, picked before their parents are
+    known. That spares a Markov head its pass over the vocabulary at every level.
+    """
+
+    def __init__(
+        self,
+        model: BlockModel,
+        target: Decoder,
+        shape: TreeShape,
+        token_ids: jax.Array | None = None,
+        shortlist: int | None = None,
+    ) -> None:
+        super().__init__(model, target, shape, token_ids)
+        # Without a Markov head the parent makes no difference, so nothing is lost.
+        self.shortlist = shortlist if model.config.markov_rank else shape.top_k
+        for table in (model.markov_in, model.markov_out):
+            if table is not None:  # A product would otherwise pad its table at every call.
+                table.set_value(jnp.pad(table[...], ((0, 0), (0, -table.shape[1] % 64))))
+
+    def init_state(self, layout: CacheLayout) -> jax.Array:
+        return self.new_pool(layout)
+
+    def observe(self, state: jax.Array, context: Context, observed: Observed) -> jax.Array:
+        features = [pad_rows(self.kernels, feature) for feature in observed.features]
+        projected = self.model.project(self.kernels, features)
+        cos_sin = self.cos_sin(observed.start[:, None] + jnp.arange(observed.features[0].shape[1]))
+        # Only the keys and values are used, so the attention itself is never computed.
+        kv = [
+            x.attention(self.kernels, projected, cos_sin, None, None)[1] for x in self.model.layers
+        ]
+        cached = PagedKV(state, context.page_table, observed.start)
+        return cached.write(jnp.stack(kv), observed.count, projected)
+
+    def propose(self, state: jax.Array, context: Context) -> Tree:
+        anchors = context.tokens_at(context.positions[:, None])
+        hidden, logits = self.run_block(state, context, anchors[:, 0])
+        scores = scale(logits, context.sampling.temperature) + self.noise(context)
+        search = self._search_shortlists if self.shortlist else self._search_vocabulary
+        return search(context, anchors, hidden, scores)
+
+    def run_block(
+        self, pool: jax.Array, context: Context, anchors: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """For each level of the tree: z [batch, steps, width], and the base logits."""
+        config, batch = self.model.config, len(anchors)
+        cached, size = PagedKV(pool, context.page_table, context.positions), config.block_size
+        cos_sin = self.cos_sin(context.positions[:, None] + jnp.arange(size))
+
+        def attend(i: int, attention: Attention, x: jax.Array) -> jax.Array:
+            seen = _recent(cached, config.window) if i in config.sliding_layers else cached
+            visible = jnp.tri(size, dtype=bool) | (i not in config.causal_layers)
+            branches = Branches(jnp.broadcast_to(visible, (batch, size, size)))
+            return attention(self.kernels, x, cos_sin, past_of(seen, i), branches)[0]
+
+        tokens = pad_rows(self.kernels, self.model.block_tokens(anchors))
+        hidden = self.model(self.kernels, self.model.vocabulary.embed(tokens), attend)
+        levels = slice(size - config.drafts, size - config.drafts + self.shape.steps)
+        logits = self.logits(hidden, batch, size)
+        return unpad_rows(hidden, batch, size)[:, levels], logits[:, levels]
+
+    def _corrected(self, context: Context, scores: jax.Array, states: jax.Array) -> jax.Array:
+        """Adds the Markov head's logits for states [batch, nodes, rank]."""
+        logits = self.model.markov_logits(self.kernels, pad_rows(self.kernels, states))
+        return scores + scale(unpad_rows(logits, *states.shape[:2]), context.sampling.temperature)
+
+    def _confidence(self, hidden: jax.Array, states: jax.Array | None) -> jax.Array | float:
+        """The log of the belief that the target agrees with one of a node's children."""
+        if not self.model.config.confidence:
+            return 0.0
+        return jax.nn.log_sigmoid(self.model.confidence_logit(hidden, states))[..., None]
+
+    def _search_vocabulary(
+        self, context: Context, anchors: jax.Array, hidden: jax.Array, scores: jax.Array
+    ) -> Tree:
+        def children(parents: jax.Array, level: int) -> Children:
+            states = self.model.markov_state(parents)
+            corrected = self._corrected(context, scores[:, level, None], states)
+            found, beliefs = likeliest(corrected, self.shape.top_k)
+            return self.target_ids(found), beliefs + self._confidence(
+                hidden[:, level, None], states
+            )
+
+        def extend(_: None, nodes: Frontier) -> tuple[None, Children]:
+            return None, children(nodes.tokens, nodes.depth)
+
+        return grow(self.shape, children(anchors, 0), extend, None, self.deepest(context))
+
+    def _search_shortlists(
+        self, context: Context, anchors: jax.Array, hidden: jax.Array, scores: jax.Array
+    ) -> Tree:
+        """Computes the beliefs for all pairs of neighbours at once, and then only looks them up."""
+        assert self.shortlist
+        batch, steps, _ = scores.shape
+        if self.model.markov_out is None:
+            found, beliefs = likeliest(scores, self.shortlist)
+            tokens, beliefs, states = self.target_ids(found), beliefs[:, :, None], None
+        else:
+            guesses = self.target_ids(likeliest(scores[:, :-1], 1)[0][..., 0])
+            states = self.model.markov_state(jnp.concatenate([anchors, guesses], axis=1))
+            found, _ = likeliest(self._corrected(context, scores, states), self.shortlist)
+            tokens = self.target_ids(found)
+            before = jnp.broadcast_to(anchors[..., None], (batch, 1, tokens.shape[2]))
+            states = self.model.markov_state(jnp.concatenate([before, tokens[:, :-1]], axis=1))
+            pairs = (
+                states[..., None, :].astype(jnp.float32)
+                * self.model.markov_out[...][found][:, :, None]
+            )
+            pairs = scale(
+                pairs.sum(axis=-1).reshape(batch, steps, -1), context.sampling.temperature
+            )
+            base = jnp.take_along_axis(scores, found, axis=-1)[:, :, None]
+            beliefs = jax.nn.log_softmax(base + pairs.reshape(*found.shape, -1))
+        beliefs += self._confidence(hidden[:, :, None], states)
+        size = tokens.shape[2]
+        beliefs = jnp.broadcast_to(beliefs, (batch, steps, size, size))
+
+        # During the search a token goes by its place in all the shortlists, laid end to end.
+        def children(parents: jax.Array, level: int) -> Children:
+            picked = beliefs[jnp.arange(batch)[:, None], level, parents % size]
+            return level * size + jnp.indices(picked.shape)[2], picked
+
+        def extend(_: None, nodes: Frontier) -> tuple[None, Children]:
+            return None, children(nodes.tokens, nodes.depth)
+
+        first = children(jnp.zeros_like(anchors), 0)
+        tree = grow(self.shape, first, extend, None, self.deepest(context))
+        tokens = jnp.take_along_axis(tokens.reshape(batch, -1), tree.tokens, axis=1)
+        return dataclasses.replace(tree, tokens=tokens)
+
+
+def _recent(cached: PagedKV, window: int) -> PagedKV:
+    """Drops the pages that lie wholly before the last `window` tokens."""
+    page_size, entries = cached.pool.shape[4], jnp.arange(cached.page_table.shape[1])
+    dropped = jnp.maximum(cached.lengths - window, 0) // page_size
+    table = jnp.take_along_axis(cached.page_table, dropped[:, None] + entries, axis=1, mode="clip")
+    return PagedKV(cached.pool, table, cached.lengths - dropped * page_size)

@@ -1,0 +1,72 @@
+"""What the drafters that read the target's features share."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from pallas_kernels import Past
+from specjax.drafters.base import CacheLayout, Context, Drafter
+from specjax.drafters.search import TreeShape
+from specjax.layers.paged import PagedKV
+from specjax.layers.sharding import sharding_of
+from specjax.models.block import BlockModel
+from specjax.models.decoder import Decoder
+from specjax.models.shifted import ShiftedModel
+
+
+class LearnedDrafter[Model: (BlockModel, ShiftedModel)](Drafter):
+    """Takes over `model`, and lends it whichever of the target's embedding and head it lacks.
+
+    `token_ids` gives the target's id for each row of a head that covers only some tokens.
+    """
+
+    def __init__(
+        self, model: Model, target: Decoder, shape: TreeShape, token_ids: jax.Array | None = None
+    ) -> None:
+        model.vocabulary.borrow(target)
+        self.model: Model = model
+        self.shape, self.token_ids = shape, nnx.data(token_ids)
+        self.kernels, self.dtype, self.mesh = target.kernels, target.dtype, target.mesh
+        self.num_nodes, self.max_depth = shape.nodes, shape.steps
+        self.feature_layers = model.config.taps
+
+    def new_pool(self, layout: CacheLayout) -> jax.Array:
+        body = self.model.config.body
+        shape = body.layers, layout.pages, 2, body.kv_heads, layout.page_size, body.head_dim
+        sharding = sharding_of(self.mesh, (None, None, None, "heads", None, "head_dim"))
+        return jnp.zeros(shape, self.dtype, device=sharding)
+
+    def cos_sin(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        body = self.model.config.body
+        return body.rope.cos_sin(positions, body.head_dim)
+
+    def logits(self, hidden: jax.Array, batch: int, nodes: int) -> jax.Array:
+        """Padded rows -> float32 [batch, nodes, head_size]"""
+        return unpad_rows(self.model.vocabulary.logits(self.kernels, hidden), batch, nodes)
+
+    def noise(self, context: Context) -> jax.Array:
+        """What to add to logits over the temperature, at each depth: [batch, steps, head_size].
+
+        It is the target's own noise, and -inf for ids that are only padding.
+        """
+        body, steps = self.model.config.body, self.shape.steps
+        zeros = jnp.zeros((len(context.slots), steps, body.vocab_size))
+        noise = context.perturb(zeros, 1 + jnp.arange(steps))
+        noise = jnp.where(jnp.arange(body.vocab_size) < body.token_count, noise, -jnp.inf)
+        return noise if self.token_ids is None else noise[..., self.token_ids]
+
+    def target_ids(self, head_rows: jax.Array) -> jax.Array:
+        return head_rows if self.token_ids is None else self.token_ids[head_rows]
+
+    def deepest(self, context: Context) -> jax.Array:
+        """Past the positions that it was trained for, it drafts nothing."""
+        return self.model.config.body.max_positions - context.positions
+
+
+def unpad_rows(x: jax.Array, batch: int, tokens: int) -> jax.Array:
+    """[rows, width] -> [batch, tokens, width]"""
+    return x[: batch * tokens].reshape(batch, tokens, -1)
+
+
+def past_of(cached: PagedKV, layer: int) -> Past:
+    return Past(cached.pool, jnp.array([layer]), cached.page_table, cached.lengths)

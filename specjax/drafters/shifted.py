@@ -1,0 +1,112 @@
+"""Drafts with an EAGLE, EAGLE-3 or MTP head, which takes one pass for each level of the tree."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from pallas_kernels import Branches
+from specjax.drafters.base import CacheLayout, Context, Observed
+from specjax.drafters.learned import LearnedDrafter, past_of, unpad_rows
+from specjax.drafters.search import Children, Frontier, TreeShape, append_keys, grow, likeliest
+from specjax.drafters.tree import Tree
+from specjax.layers.blocks import Attention
+from specjax.layers.paged import PagedKV
+from specjax.models.decoder import Decoder
+from specjax.models.drafting import pad_rows
+from specjax.models.shifted import ShiftedModel
+from specjax.sampling.choose import scale
+
+type _Carry = tuple[jax.Array, jax.Array | None]  # The frontier's states, and the tree's keys.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _State:
+    pool: jax.Array  # As long as the target's. Its last entry holds the root's token.
+    root: jax.Array  # [slots, 2, width]: that entry's input to the head, and its state
+
+
+class ShiftedDrafter(LearnedDrafter[ShiftedModel]):
+    """Observing already runs the root, so a round takes `shape.steps` passes in all."""
+
+    reads_next_token = True
+
+    def __init__(
+        self,
+        model: ShiftedModel,
+        target: Decoder,
+        shape: TreeShape,
+        token_ids: jax.Array | None = None,
+    ) -> None:
+        super().__init__(model, target, shape, token_ids)
+        self.target_norm = nnx.data(target.norm.scale if model.config.undo_target_norm else None)
+
+    def init_state(self, layout: CacheLayout) -> _State:
+        root = jnp.zeros((layout.slots, 2, self.model.config.body.width), self.dtype)
+        return _State(self.new_pool(layout), root)
+
+    def observe(self, state: _State, context: Context, observed: Observed) -> _State:
+        features = [pad_rows(self.kernels, feature) for feature in observed.features]
+        if self.target_norm is not None:
+            weights = self.target_norm[...]
+            features = [jnp.where(weights == 0, 0, features[0] / weights)]
+        cached, live = PagedKV(state.pool, context.page_table, observed.start), observed.count > 0
+        tokens, projected = observed.tokens[:, 1:], self.model.project(self.kernels, features)
+        *outputs, kv = self._run(tokens, projected, cached)
+        both = jnp.stack([unpad_rows(x, *tokens.shape) for x in outputs], axis=2)
+        root = both[jnp.arange(len(live)), jnp.maximum(observed.count - 1, 0)]
+        slots = jnp.where(live, context.slots, len(state.root))
+        return _State(
+            cached.write(kv, observed.count, root), state.root.at[slots].set(root, mode="drop")
+        )
+
+    def propose(self, state: _State, context: Context) -> Tree:
+        batch, noise = len(context.slots), self.noise(context)
+        cached = PagedKV(state.pool, context.page_table, context.positions)
+
+        def children(hidden: jax.Array, nodes: int, depth: int) -> Children:
+            logits = scale(self.logits(hidden, batch, nodes), context.sampling.temperature)
+            found, beliefs = likeliest(logits + noise[:, depth, None], self.shape.top_k)
+            return self.target_ids(found), beliefs
+
+        def extend(carry: _Carry, nodes: Frontier) -> tuple[_Carry, Children]:
+            (states, earlier), width = carry, nodes.tokens.shape[1]
+            inherited = pad_rows(self.kernels, states[jnp.arange(batch)[:, None], nodes.parents])
+            hidden, states, kv = self._run(nodes.tokens, inherited, cached, nodes.visible, earlier)
+            carry = unpad_rows(states, batch, width), append_keys(earlier, kv)
+            return carry, children(hidden, width, nodes.depth)
+
+        root = state.root[context.slots]
+        first = children(pad_rows(self.kernels, root[:, :1]), 1, 0)
+        return grow(self.shape, first, extend, (root[:, 1:], None), self.deepest(context))
+
+    def _run(
+        self,
+        tokens: jax.Array,
+        states: jax.Array,
+        cached: PagedKV,
+        visible: jax.Array | None = None,
+        earlier: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The head's inputs and the next states, as padded rows like `states`, and the new keys.
+
+        The other arguments are those of `Decoder.forward`.
+        """
+        offsets = jnp.indices(tokens.shape)[1] if visible is None else visible.sum(axis=-1) - 1
+        positions = cached.lengths[:, None] + offsets
+        cos_sin, kvs = self.cos_sin(positions), []
+
+        def attend(i: int, attention: Attention, x: jax.Array) -> jax.Array:
+            branches = None
+            if visible is not None:
+                branches = Branches(visible, None if earlier is None else earlier[i])
+            x, kv = attention(self.kernels, x, cos_sin, past_of(cached, i), branches)
+            kvs.append(kv)
+            return x
+
+        embedded = self.model.vocabulary.embed(pad_rows(self.kernels, tokens))
+        if self.model.config.blank_first_token:
+            embedded = jnp.where(pad_rows(self.kernels, positions)[:, None] == 0, 0, embedded)
+        return *self.model(self.kernels, embedded, states, attend), jnp.stack(kvs)

@@ -1,0 +1,97 @@
+"""Makes a learned drafter's network, and fills in its weights."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from pallas_kernels.attention.inputs import hopper_obstacle
+from specjax.errors import InputError
+from specjax.layers.sharding import sharding_of
+from specjax.loading import placing, weights
+from specjax.loading.drafter_config import FIELD
+from specjax.loading.drafter_names import published_names
+from specjax.loading.stored import Stored, Tensors, check_shape
+from specjax.models.block import BlockConfig, BlockModel
+from specjax.models.decoder import Decoder
+from specjax.models.drafting import DraftConfig, Vocabulary
+from specjax.models.shifted import ShiftedConfig, ShiftedModel
+
+# Training's leftovers, the map that `read_token_ids` reads, and copies of the target's weights.
+_SPARE = ("t2d", "verifier_*", "d2t", "*.embed_tokens.weight", "*.shared_head.head.weight")
+_LOOKED_UP = ("markov_in", "markov_out", "confidence")  # So they can't stay quantized.
+
+
+def load_network(
+    config: BlockConfig | ShiftedConfig,
+    tensors: Tensors | None,
+    target: Decoder,
+    *,
+    where: str,
+    first_layer: str | None = None,
+) -> BlockModel | ShiftedModel:
+    """Without `tensors` the weights are random. `first_layer` is as in `published_names`."""
+    if target.kernels.name == "hopper" and (problem := hopper_obstacle(config.body.head_dim, 64)):
+        raise InputError(FIELD, f"the hopper kernels can't run this drafter: {problem}")
+    model = (
+        BlockModel(config, target.dtype)
+        if isinstance(config, BlockConfig)
+        else ShiftedModel(config, target.dtype)
+    )
+    if tensors is None:
+        weights.fill_randomly(model, like=target, seed=2**20)
+        return model
+    names = published_names(model, first_layer)
+    if isinstance(config, ShiftedConfig) and config.kind == "mtp":  # The trunk may lie beside it.
+        tensors = {name: x for name, x in tensors.items() if name.startswith(first_layer or "")}
+    tables = {names[path] for path in _LOOKED_UP if path in names}
+    weights.fill(
+        model,
+        {name: _unpacked(x) if name in tables else x for name, x in tensors.items()},
+        names,
+        config=config.body,
+        like=target,
+        where=where,
+        spare=_SPARE + ("norm.weight",) * (model.norm is None),
+        rows=dict.fromkeys(("vocabulary.head", "markov_out"), config.head_size),
+    )
+    _drop_copies(model.vocabulary, target)
+    return model
+
+
+def _unpacked(tensor: Stored) -> Stored:
+    if not tensor.is_quantized:
+        return tensor
+    return Stored(tensor.shape, "float32", lambda: placing.dense(tensor.read()))
+
+
+def _drop_copies(vocabulary: Vocabulary, target: Decoder) -> None:
+    """Many checkpoints repeat the target's embedding and head, which can take gigabytes."""
+
+    def same(ours: nnx.Param | None, theirs: nnx.Param) -> bool:
+        pair = None if ours is None else ours.get_value(), theirs.get_value()
+        return all(isinstance(x, jax.Array) for x in pair) and bool(jnp.array_equal(*pair))
+
+    if same(vocabulary.embedding, target.embedding):
+        vocabulary.embedding = None
+    if same(vocabulary.head, target.embedding if target.head is None else target.head):
+        vocabulary.head = None
+
+
+def read_token_ids(
+    config: DraftConfig, tensors: Tensors | None, target: Decoder, where: str
+) -> jax.Array | None:
+    """The target's id for each row of a reduced head. Checkpoints store it less the row."""
+    if config.reduced_vocab is None:
+        return None
+    ids = np.arange(config.reduced_vocab)
+    if tensors is not None:
+        if "d2t" not in tensors:
+            raise InputError(where, "missing tensors: d2t")
+        check_shape("d2t", tensors["d2t"], ids.shape)
+        if not tensors["d2t"].is_integer:
+            raise InputError("d2t", f"has type {tensors['d2t'].dtype}, and must hold integers")
+        ids = ids + tensors["d2t"].read()
+    if ids.min() < 0 or ids.max() >= config.body.vocab_size:
+        raise InputError("d2t", f"leads outside the target's {config.body.vocab_size} tokens")
+    return jax.device_put(ids.astype(np.int32), sharding_of(target.mesh, ()))
