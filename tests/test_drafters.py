@@ -19,6 +19,7 @@ from specjax import (
     Tree,
 )
 from tests import oracle
+from tests.drafting import paths
 from tests.scripted import assert_matches
 from tests.support import (
     FIXTURES,
@@ -32,18 +33,6 @@ from tests.support import (
 
 DRAFT = FIXTURES / "llama3"
 GREEDY = SamplingParams(max_new_tokens=24, temperature=0, seed=0, ignore_eos=True)
-
-
-def paths(tree, row=0):
-    """The tokens on the way to each valid node."""
-    found = {0: ()}
-    tokens, parents, valid = (
-        np.asarray(x[row]).tolist() for x in (tree.tokens, tree.parents, tree.valid)
-    )
-    for node in range(1, len(tokens)):
-        if valid[node]:
-            found[node] = (*found[parents[node]], tokens[node])
-    return list(found.values())[1:]
 
 
 def ngram_paths(tokens, **shape):

@@ -1,0 +1,71 @@
+"""Learned drafters against the projects that publish them. Equal output can't show miswiring."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_expit, log_softmax
+
+from specjax.drafters import block, search, shifted
+from tests.drafting import (
+    CHAIN,
+    EXPECTED,
+    context_at,
+    drafter_for,
+    paths,
+    states_at_roots,
+    trees_at_roots,
+    with_config,
+)
+
+NAMES = sorted({key.split(".")[0] for key in EXPECTED if "." in key})
+
+
+def chains(drafter, monkeypatch):
+    """Each round's tree, and the logits [rounds, depth, head] that its drafts were chosen from."""
+    seen = []
+
+    def watch(logits, k):
+        seen.append(logits[0])
+        return search.likeliest(logits, k)
+
+    for module in (block, shifted):
+        monkeypatch.setattr(module, "likeliest", watch)
+    propose = jax.jit(lambda drafter, *args: (drafter.propose(*args), jnp.concatenate(seen)))
+    rounds = [propose(drafter, state, context_at(root)) for root, state in states_at_roots(drafter)]
+    trees, logits = zip(*rounds, strict=True)
+    return trees, np.stack(logits)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_match_over_rounds_with_partial_acceptance(name, monkeypatch):
+    trees, logits = chains(drafter_for(name, **CHAIN), monkeypatch)
+    np.testing.assert_allclose(logits[..., ::5], EXPECTED[f"{name}.logits"], atol=2e-4)
+    drafts, confidence = (EXPECTED[f"{name}.{key}"][..., 0] for key in ("drafts", "confidence"))
+    assert [list(paths(tree)[-1]) for tree in trees] == drafts.tolist()
+    beliefs = log_softmax(logits, axis=-1).max(axis=-1) + log_expit(confidence)
+    scores = [tree.scores[0, 1:] for tree in trees]
+    np.testing.assert_allclose(scores, beliefs.cumsum(axis=1), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("safeai-eagle3", {"taps": (3, 4, 5)}),
+        ("mimo", {"state_first": False}),
+        ("zlab-dflash", {"causal_layers": (0,)}),
+    ],
+    ids=["wrong tap", "swapped concatenation", "causal block"],
+)
+def test_the_comparison_shows_miswiring(name, fault, monkeypatch):
+    _, logits = chains(with_config(drafter_for(name, **CHAIN), **fault), monkeypatch)
+    assert np.abs(logits[:, 0, ::5] - EXPECTED[f"{name}.logits"][:, 0]).max() > 0.1
+
+
+@pytest.mark.parametrize("name", ["safeai-eagle", "safeai-eagle3"])
+def test_dynamic_trees_match_eagles_own(name):
+    shape = {"speculative_eagle_topk": 3, "speculative_num_draft_tokens": 12}
+    trees = trees_at_roots(drafter_for(name, **CHAIN | shape).inner)
+    for tree, expected in zip(trees, EXPECTED[f"{name}.trees"].tolist(), strict=True):
+        assert sorted(paths(tree)) == sorted(tuple(t for t in p if t >= 0) for p in expected)
+        assert (np.diff(tree.scores[0]) <= 0).all()
