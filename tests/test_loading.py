@@ -1,5 +1,8 @@
 import json
+import os
+import pickle
 import shutil
+import zipfile
 
 import jax
 import numpy as np
@@ -9,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from specjax import InputError, load_model, load_tokenizer
 from specjax.loading.config import read_config
 from specjax.loading.source import locate
+from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import choose_tokenizer
 from tests.support import FIXTURES, TINY, copy_of
 
@@ -146,3 +150,52 @@ def test_a_chat_template_may_come_in_a_json_file():
         FIXTURES / "llama2", None, str(FIXTURES / "qwen2/tokenizer_config.json")
     )
     assert named.chat_template == load_tokenizer(TINY).chat_template
+
+
+def test_mimo_is_qwen2_with_draft_layers_to_spare(tmp_path):
+    changes = {"architectures": ["MiMoForCausalLM"], "model_type": "mimo", "attention_bias": True}
+    file = copy_of("qwen2", tmp_path, **changes) / "model.safetensors"
+    save_file(load_file(file) | {"model.mtp_layers.0.input_proj.weight": np.ones((2, 4))}, file)
+    jax.tree.map(
+        np.testing.assert_array_equal, load_model(file.parent), load_model(FIXTURES / "qwen2")
+    )
+
+
+@pytest.mark.parametrize("kind", ["zip", "legacy"])
+def test_a_pytorch_file_is_read_without_pytorch(tmp_path, kind):
+    folder = FIXTURES / "pickles" / kind
+    tensors = open_tensors(folder, pickles=True)
+    assert {name: (tensor.dtype, tensor.read().tolist()) for name, tensor in tensors.items()} == {
+        "weight": ("bfloat16", [[0, 0.25, 0.5], [0.75, 1, 1.25]]),
+        "window": ("int64", [[1, 5], [2, 6], [3, 7]]),
+        "mask": ("bool", [True, False]),
+        "parameter": ("float32", 2.5),
+    }
+    data = (folder / "pytorch_model.bin").read_bytes()
+    for size in (0, len(data) // 2, len(data) - 1):
+        (tmp_path / "pytorch_model.bin").write_bytes(data[:size])
+        with pytest.raises(InputError, match=r"pytorch_model.bin: is not a whole"):
+            open_tensors(tmp_path, pickles=True)
+
+
+def test_code_in_a_pytorch_file_never_runs(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({"weight": MakesAFolder()}))
+    with pytest.raises(InputError, match="mkdir, and only plain tensors are read"):
+        open_tensors(tmp_path, pickles=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_pytorch_tensor_cannot_reach_outside_its_storage(tmp_path):
+    with (
+        zipfile.ZipFile(FIXTURES / "pickles/zip/pytorch_model.bin") as whole,
+        zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as cut,
+    ):
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name)[: -2 if "/data/" in name else None])
+    with pytest.raises(InputError, match="is not a whole"):
+        open_tensors(tmp_path, pickles=True)["window"].read()

@@ -20,6 +20,7 @@ from specjax.loading.quantize import (
     still_to_apply,
 )
 from specjax.loading.source import MODEL_FILES, locate, read_text
+from specjax.loading.stored import schemes_in
 from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import read_tokenizer
 from specjax.models.decoder import Decoder
@@ -47,13 +48,14 @@ def convert(
         tensors.pop(HEAD, None)
     names = decoder_names(config.layers)
     weights.check(model, tensors, names, config=config, where=str(folder), spare=SPARE)
-    scheme = still_to_apply(quantization, tensors)
-    if ue8m0_scales and "fp8" not in {scheme, *(tensor.dtype for tensor in tensors.values())}:
+    scheme = still_to_apply(quantization, schemes_in(tensors))
+    if ue8m0_scales and "fp8" not in {scheme, *schemes_in(tensors)}:
         raise InputError("ue8m0_scales", "needs an FP8 checkpoint, or --quantization fp8")
 
     def converted(name: str) -> Any:
         value = tensors[name].read()
-        if scheme and name not in (EMBEDDING, HEAD) and can_quantize(value.shape, scheme):
+        is_product = name.endswith(".weight") and name not in (EMBEDDING, HEAD)
+        if scheme and is_product and can_quantize(value.shape, scheme):
             value = quantize_checked(name, jnp.asarray(value), scheme)
         if ue8m0_scales and isinstance(value, Quantized) and value.kind == "fp8":
             value = requantize_to_ue8m0(value)

@@ -16,7 +16,8 @@ from specjax.errors import InputError, check_choice
 from specjax.layers.sharding import single_device_mesh, weight
 from specjax.loading import weights
 from specjax.loading.config import read_config
-from specjax.loading.quantize import QUANTIZATIONS
+from specjax.loading.declared import read_declared
+from specjax.loading.quantize import QUANTIZATIONS, still_to_apply
 from specjax.loading.source import locate, parse_object
 from specjax.loading.stored import Tensors
 from specjax.loading.tensors import open_tensors
@@ -95,6 +96,13 @@ def settle_head(model: Decoder, tensors: Tensors) -> None:
         )
 
 
+def _dummy_scheme(folder: Path, quantization: str | None) -> str | None:
+    """Random weights for a quantized model's config are quantized too, in our nearest scheme."""
+    schemes = [tiling.scheme for tiling in read_declared(folder).tilings]
+    still_to_apply(quantization, schemes)  # Refuses a contradiction.
+    return quantization or next((s if s in QUANTIZATIONS else "nvfp4" for s in schemes), None)
+
+
 def build_model(
     folder: Path,
     tokenizer: Tokenizer | None,
@@ -106,7 +114,7 @@ def build_model(
     """`empty_model`, filled."""
     model = empty_model(folder, tokenizer, **settings)
     if load_format == "dummy":
-        weights.fill_randomly(model, like=model, quantization=quantization)
+        weights.fill_randomly(model, like=model, quantization=_dummy_scheme(folder, quantization))
         return model
     tensors = open_tensors(folder)
     settle_head(model, tensors)

@@ -4,7 +4,7 @@ Each row is quantized alone, so rows may be joined, padded or sharded before or 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,7 +13,6 @@ import numpy as np
 
 from pallas_kernels import Quantized
 from specjax.errors import InputError
-from specjax.loading.stored import Tensors
 
 QUANTIZATIONS = {"fp8": "fp8", "modelopt_fp4": "nvfp4", "nvfp4": "nvfp4", "int4": "int4"}
 
@@ -156,12 +155,15 @@ def quantize_checked(name: str, matrix: jax.Array, scheme: str) -> Quantized:
     return quantize(matrix, scheme)
 
 
-def still_to_apply(quantization: str | None, tensors: Tensors) -> str | None:
-    """The scheme that `--quantization` asks for, or None if the checkpoint has it already."""
+def still_to_apply(quantization: str | None, present: Iterable[str]) -> str | None:
+    """The scheme that `--quantization` asks for, or None if a checkpoint has it already.
+
+    `present` holds the checkpoint's schemes.
+    """
     if quantization is None:
         return None
     scheme = QUANTIZATIONS[quantization]
-    found = sorted({tensor.dtype for tensor in tensors.values() if tensor.is_quantized})
+    found = sorted(set(present))
     if found and scheme not in found:
         problem = f"{quantization} contradicts the checkpoint, which is {' and '.join(found)}"
         raise InputError("quantization", f"{problem}; leave the option out")

@@ -17,6 +17,7 @@ MODEL_FILES = ["config.json", "generation_config.json", "tokenizer*.json"]
 MODEL_FILES += ["chat_template.jinja", "chat_template.json", "special_tokens_map.json"]
 QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 _SMALL_FILES = [*MODEL_FILES, *QUANTIZATION_FILES, INDEX, MANIFEST]
+_WEIGHT_FILES = ["model*.safetensors", "gptq_model*.safetensors", f"{PARTS}/*"]
 
 
 def _built_in_shapes() -> dict[str, Path]:
@@ -76,7 +77,7 @@ def locate(
         if weights:
             raise InputError(field, f"{name} is a shape without weights; set load_format to dummy")
         return shape
-    folder = _download(field, name, _SMALL_FILES + ["model*.safetensors", f"{PARTS}/*"] * weights)
+    folder = _download(field, name, _SMALL_FILES + _WEIGHT_FILES * weights)
     _check_version(folder)
     if not (folder / needs).is_file():
         raise InputError(field, f"{name!r} has no {needs}")

@@ -33,6 +33,10 @@ class Stored:
 type Tensors = Mapping[str, Stored]
 
 
+def schemes_in(tensors: Tensors) -> set[str]:
+    return {tensor.dtype for tensor in tensors.values() if tensor.is_quantized}
+
+
 def scheme_of(weight: Quantized) -> str:
     if weight.kind != "fp4":
         return weight.kind

@@ -11,7 +11,9 @@ import safetensors
 
 from specjax.errors import InputError
 from specjax.loading.checkpoint import is_checkpoint, open_checkpoint
+from specjax.loading.declared import read_declared
 from specjax.loading.pickled import open_pickle
+from specjax.loading.published import assemble
 from specjax.loading.source import INDEX, PICKLES, read_json
 from specjax.loading.stored import Stored, Tensors, listed, numpy_type
 
@@ -73,7 +75,7 @@ def open_tensors(folder: Path, *, pickles: bool = False) -> Tensors:
     """
     if is_checkpoint(folder):
         return open_checkpoint(folder)
-    files = _shards(folder)
+    declared, files = read_declared(folder), _shards(folder)
     open_file: Callable[[Path], Tensors] = _open_safetensors
     if pickles and not files:
         files, open_file = sorted(folder.glob(PICKLES)), open_pickle
@@ -86,4 +88,4 @@ def open_tensors(folder: Path, *, pickles: bool = False) -> Tensors:
         if twice := tensors.keys() & opened.keys():
             raise InputError(str(file), f"repeats tensors of another file: {listed(twice)}")
         tensors |= opened
-    return tensors
+    return assemble(tensors, declared)

@@ -22,7 +22,7 @@ from specjax.errors import InputError
 from specjax.layers.sharding import sharding_of
 from specjax.loading import placing
 from specjax.loading.quantize import can_quantize, quantize, quantize_checked, still_to_apply
-from specjax.loading.stored import Tensors, check_shape, listed
+from specjax.loading.stored import Tensors, check_shape, listed, schemes_in
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.progress import track
@@ -115,6 +115,8 @@ def _check(plan: _Plan, tensors: Tensors, spare: Sequence[str], where: str) -> N
         name
         for name in tensors.keys() - wanted
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in (*spare, *_ALWAYS_SPARE))
+        # AutoGPTQ gives every product a bias, of zeros if the model has none.
+        and not (name.endswith(".bias") and not np.any(tensors[name].read()))
     }
     faults = {"missing": wanted - tensors.keys(), "unused": unused}
     if any(faults.values()):
@@ -187,7 +189,7 @@ def fill(
     """
     plan = _plan(module, names, config, rows or {})
     _check(plan, tensors, spare, where)
-    scheme = still_to_apply(quantization, tensors)
+    scheme = still_to_apply(quantization, schemes_in(tensors))
     for empty, parts in track(plan, len(plan), "Loading weights"):
         param, name = empty.param, names[empty.path].replace("{}", "[qkv]")
         if empty.is_cache_scales:
@@ -226,7 +228,7 @@ def fill_randomly(
 
         return jax.jit(make, out_shardings=sharding_of(like.mesh, axes))
 
-    scheme = still_to_apply(quantization, {})
+    scheme = still_to_apply(quantization, ())
     for empty in _empty_weights(module):
         value = maker(empty.param.shape, empty.param.dtype, empty.param.axes)(seed)
         empty.set(quantize(value, scheme) if empty.takes(scheme) else value, like)
