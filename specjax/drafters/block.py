@@ -36,9 +36,6 @@ class BlockDrafter(LearnedDrafter[BlockModel]):
         super().__init__(model, target, shape, token_ids)
         # Without a Markov head the parent makes no difference, so nothing is lost.
         self.shortlist = shortlist if model.config.markov_rank else shape.top_k
-        for table in (model.markov_in, model.markov_out):
-            if table is not None:  # A product would otherwise pad its table at every call.
-                table.set_value(jnp.pad(table[...], ((0, 0), (0, -table.shape[1] % 64))))
 
     def init_state(self, layout: CacheLayout) -> jax.Array:
         return self.new_pool(layout)

@@ -40,8 +40,22 @@ def load_network(
     )
     if tensors is None:
         weights.fill_randomly(model, like=target, seed=2**20)
-        return model
-    names = published_names(model, first_layer)
+    else:
+        _fill(model, tensors, target, where, first_layer)
+        _drop_copies(model.vocabulary, target)
+    if isinstance(model, BlockModel) and target.kernels.name == "hopper":
+        _pad_rank(model)
+    return model
+
+
+def _fill(
+    model: BlockModel | ShiftedModel,
+    tensors: Tensors,
+    target: Decoder,
+    where: str,
+    first_layer: str | None,
+) -> None:
+    config, names = model.config, published_names(model, first_layer)
     if isinstance(config, ShiftedConfig) and config.kind == "mtp":  # The trunk may lie beside it.
         tensors = {name: x for name, x in tensors.items() if name.startswith(first_layer or "")}
     tables = {names[path] for path in _LOOKED_UP if path in names}
@@ -55,8 +69,13 @@ def load_network(
         spare=_SPARE + ("norm.weight",) * (model.norm is None),
         rows=dict.fromkeys(("vocabulary.head", "markov_out"), config.head_size),
     )
-    _drop_copies(model.vocabulary, target)
-    return model
+
+
+def _pad_rank(model: BlockModel) -> None:
+    """Or the product would copy its table into whole tiles at every call."""
+    for table in (model.markov_in, model.markov_out):
+        if table is not None and (extra := -table.shape[1] % 64):
+            table.set_value(jnp.pad(table[...], ((0, 0), (0, extra))))
 
 
 def _unpacked(tensor: Stored) -> Stored:
