@@ -123,18 +123,18 @@ def launch(
     grid: Mapping[str, int],
     out: Any,
     scratch: Mapping[str, Any] | None = None,
-    warpgroups: int | None = None,
+    cluster: Mapping[str, int] | None = None,
     interpret: bool,
 ) -> Callable[..., Any]:
-    """The last axis of `grid` varies fastest. Several warpgroups have the axis "warpgroup"."""
+    """One warpgroup per block. The last axis of `grid` varies fastest."""
     return plgpu.kernel(
         body,
         kernel_name=name,
         out_type=out,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        num_threads=warpgroups,
-        thread_name="warpgroup" if warpgroups else None,
+        cluster=tuple((cluster or {}).values()),
+        cluster_names=tuple(cluster or {}),
         scratch_types=scratch or {},
         compiler_params=plgpu.CompilerParams(
             # Layouts are stated, not inferred: an inferred layout could change a sum's order.

@@ -5,9 +5,12 @@ float, which then holds the code's value times a power of two, and are multiplie
 The power of two is taken out of the sum at the end, through the row's gain.
 """
 
+import collections
 import dataclasses
 import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,6 +24,13 @@ from pallas_kernels.mosaic import MMA_ROWS, pad_to, round_up
 UNIT = 128  # Columns in a unit: a piece of 64 rows that is contiguous in memory.
 RUN = 16  # Columns in one tensor core instruction.
 _EXPONENT_AND_MANTISSA = {"fp8": (4, 3), "fp4": (2, 1)}
+# For each code in a word, where its bits lie, lowest first. Integer operations limit the kernel's
+# speed, and in these places a code needs the fewest to become a bfloat16.
+_PLACES = {
+    "fp8": ((4, 5, 6, 7, 8, 9, 10, 15), (0, 1, 2, 3, 12, 13, 14, 11)),
+    "fp4": ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 14), (9, 10, 11, 13)),
+    "int4": ((0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15)),
+}
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +38,7 @@ _EXPONENT_AND_MANTISSA = {"fp8": (4, 3), "fp4": (2, 1)}
 class Packed:
     """A `Quantized`, for activations of one type.
 
-    A run of 16 words holds two or four runs of 16 columns, the first in the lowest bits.
+    A run of 16 words holds two or four runs of 16 columns.
     """
 
     kind: Kind = dataclasses.field(metadata={"static": True})
@@ -43,7 +53,7 @@ class Packed:
 
     @property
     def runs_a_word(self) -> int:
-        return 2 if self.kind == "fp8" else 4
+        return len(_PLACES[self.kind])
 
 
 def _shrinkage(kind: Kind, dtype: DTypeLike) -> int:
@@ -110,9 +120,13 @@ def prepare(weight: Quantized, dtype: DTypeLike) -> Packed:
         codes = jnp.where(jnp.repeat(above >= 0, group, axis=1), codes, 0)
         scales = (jnp.maximum(above, 0) >> shift).astype(jnp.uint8)
 
-    runs = 2 if kind == "fp8" else 4
+    runs = len(_PLACES[kind])
     codes = codes.reshape(n // MMA_ROWS, MMA_ROWS, k // UNIT, -1, runs, RUN).astype(jnp.uint16)
-    words = sum(codes[..., run, :] << 16 // runs * run for run in range(runs))
+    words = sum(
+        (codes[..., run, :] >> bit & 1) << place
+        for run, places in enumerate(_PLACES[kind])
+        for bit, place in enumerate(places)
+    )
     return Packed(
         kind=kind,
         group=group,
@@ -131,7 +145,8 @@ def widen(
     words: jax.Array,
     run: int,
     scale: jax.Array,
-    zero: jax.Array | None,
+    zero: jax.Array | None = None,
+    *,
     interpret: bool,
 ) -> jax.Array:
     """In a kernel: one run [64, 16] out of words [64, 16], given its scale and zero [64]."""
@@ -140,8 +155,13 @@ def widen(
     def as_float(bits: jax.Array) -> jax.Array:
         return jax.lax.bitcast_convert_type(bits, dtype)
 
-    def moved(low: int, count: int, to: int) -> jax.Array:
-        return mosaic.shift_and_mask(words, to - low, (1 << count) - 1 << to, interpret)
+    def moved(targets: Sequence[int]) -> jax.Array:
+        """The code's bits at `targets`. Those that move equally far move together."""
+        masks = collections.Counter[int]()
+        for place, target in zip(_PLACES[like.kind][run], targets, strict=True):
+            masks[target - place] |= 1 << target
+        parts = (mosaic.shift_and_mask(words, *move, interpret) for move in masks.items())
+        return functools.reduce(operator.or_, parts)
 
     def per_row(x: jax.Array) -> jax.Array:
         return mosaic.along_rows(x, words.shape)
@@ -150,9 +170,7 @@ def widen(
         shift, base = _byte_scale(dtype)
         scale = as_float((scale.astype(jnp.uint32) * (1 << shift) + base).astype(jnp.uint16))
     if zero is not None:
-        return (as_float(moved(4 * run, 4, 0) | _whole(dtype)) - per_row(zero)) * per_row(scale)
+        return (as_float(moved(range(4)) | _whole(dtype)) - per_row(zero)) * per_row(scale)
     exponent_bits, mantissa_bits = _EXPONENT_AND_MANTISSA[like.kind]
-    magnitude = exponent_bits + mantissa_bits
-    low = (magnitude + 1) * run
-    bits = moved(low, magnitude, mantissa - mantissa_bits) | moved(low + magnitude, 1, 15)
+    bits = moved([*range(mantissa - mantissa_bits, mantissa + exponent_bits), 15])
     return mosaic.times(as_float(bits), per_row(scale), interpret)
