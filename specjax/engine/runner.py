@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.drafters import Drafter, Tree
+from specjax.engine.admission import Admitter
 from specjax.engine.compiling import compile_all
 from specjax.engine.memory import Budget
 from specjax.engine.packing import pack, unpack
@@ -20,7 +21,7 @@ from specjax.models.decoder import Decoder
 from specjax.sampling.logprobs import Logprobs
 from specjax.scheduler.scheduler import Stay, Step
 from specjax.scheduler.shapes import Shape
-from specjax.step.cache import Batch, Cache, Slots, admit, idle_slot, new_cache
+from specjax.step.cache import Batch, Cache, Slots, idle_slot, new_cache
 from specjax.step.commit import Accepted
 from specjax.step.prefill import prefill_chunk
 from specjax.step.round import propose, verify
@@ -69,13 +70,7 @@ class Runner:
         self._weights, self._structure = jax.tree.flatten(self._placed((model, drafter)))
         self.cache: Cache = self._placed(new_cache(model, drafter, self.layout))
         self._shardings = jax.tree.map(lambda x: x.sharding, self.cache)
-        idle = np.int32(0), idle_slot(model.config, self.layout)
-        filling = jax.jit(
-            lambda cache, words: admit(cache, *unpack(words, idle)),
-            donate_argnums=0,
-            out_shardings=self._shardings,
-        )
-        self._admit = filling.lower(self.cache, pack(idle)).compile()
+        self._admit = Admitter(self.cache, idle_slot(model.config, self.layout), self._everywhere)
 
     def prepare(self, programs: Iterable[Program]) -> None:
         """Compiles those of `programs` that aren't compiled yet."""
@@ -87,7 +82,7 @@ class Runner:
             self.compile_seconds += time.perf_counter() - start
 
     def admit(self, slot: int, request: Slots) -> None:
-        self.cache = self._admit(self.cache, pack((np.int32(slot), request)))
+        self.cache = self._admit(self.cache, slot, request)
 
     def launch(self, step: Step, guide: Guide | None) -> tuple[Pending[Accepted], jax.Array | None]:
         """After a prefill, also returns its hidden states."""

@@ -18,7 +18,7 @@ def round_shapes(slots: int) -> list[Shape]:
 
 def prefill_shapes(slots: int, chunk: int) -> list[Shape]:
     """A few widths, each for one request and for as many as fit in a chunk. Narrowest first."""
-    widths = {chunk} | {w for w in (chunk // 4, chunk // 16) if w >= _NARROWEST_CHUNK}
+    widths = {chunk} | {w for w in (chunk // 4, chunk // 16, chunk // 64) if w >= _NARROWEST_CHUNK}
     return [
         Shape(rows, width)
         for width in sorted(widths)

@@ -25,7 +25,7 @@ class Case:
 
     def __post_init__(self):
         batch, size = len(self.lengths), self.page_size
-        pages = (max(self.lengths) + self.tokens) // size + 1
+        pages = (max(self.lengths) + self.tokens + 1) // size + 1
         self.table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages)
         shape = 2, batch * pages, 2, self.kv_heads, size, self.head_dim
         self.pool = np.full(shape, np.nan, jnp.bfloat16)
@@ -117,8 +117,8 @@ def ancestry(parents):
 )
 @pytest.mark.parametrize("form", ["tree", "causal"])
 def test_matches_float64(kernels, case, form):
-    case = Case(tokens=4 if form == "tree" else 25, **case)
-    visible = ancestry([0, 0, 0, 2] if form == "tree" else range(-1, 24))
+    case = Case(tokens=4 if form == "tree" else 65, **case)
+    visible = ancestry([0, 0, 0, 2] if form == "tree" else range(-1, 64))
     out, kv = case.run(kernels, case.branches(visible) if form == "tree" else None)
     expected_out, expected_kv = case.expected(visible)
     assert error(out, expected_out) < BF16_ERROR
@@ -128,8 +128,8 @@ def test_matches_float64(kernels, case, form):
 @pytest.mark.parametrize("form", ["tree", "causal"])
 @pytest.mark.parametrize("broken", [-2, -1], ids=["key", "value"])
 def test_a_broken_token_harms_only_those_who_see_it(kernels, form, broken):
-    case = Case([60], tokens=4 if form == "tree" else 18, group=1)
-    visible = ancestry([0, 0, 0, 2] if form == "tree" else range(-1, 17))
+    case = Case([60], tokens=4 if form == "tree" else 65, group=1)
+    visible = ancestry([0, 0, 0, 2] if form == "tree" else range(-1, 64))
     expected, seeing = case.expected(visible)[0], visible[:, 2]
     case.qkv = case.qkv.at[0, 2, 0, broken, 5].set(jnp.nan)
     out, _ = case.run(kernels, case.branches(visible) if form == "tree" else None)
@@ -177,6 +177,10 @@ def test_tree_prefill_and_single_steps_have_the_same_bits(case):
     tree, _ = case.run(kernels, case.branches(visible))
     assert error(tree, case.expected(visible)[0]) < BF16_ERROR
     np.testing.assert_array_equal(case.run(kernels, None, path)[0], tree[:, path])
+    long_enough_for_prefill = np.resize(path, 65)
+    np.testing.assert_array_equal(
+        case.run(kernels, None, long_enough_for_prefill)[0][:, : len(path)], tree[:, path]
+    )
     for depth, node in enumerate(path[:12]):
         step, kv = case.run(kernels, case.branches([[True]]), [node], advance=depth)
         np.testing.assert_array_equal(step[:, 0], tree[:, node])

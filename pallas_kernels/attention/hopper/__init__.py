@@ -12,7 +12,8 @@ from pallas_kernels.attention.hopper.tree import tree_parts
 from pallas_kernels.attention.inputs import Branches, Past, Rotary, hopper_obstacle
 from pallas_kernels.mosaic import pad_to, round_up
 
-_SHORT_RUN = 16  # So few tokens fill the card only as a tree, whose context is split.
+# So few tokens fill the card only as a tree, whose context is split.
+_SHORT_RUN, _SMALL_BATCH = 16, 64
 
 
 @functools.partial(jax.jit, static_argnames=("kv_heads", "interpret"))
@@ -38,7 +39,7 @@ def attention(
         raise ValueError(f"the hopper kernels can't run: {problem}")
     q, kv = rotate(qkv, rotary, kv_heads, interpret)
     new_kv = kv[:, :, :, :tokens]
-    if branches is None and tokens <= _SHORT_RUN:
+    if branches is None and (tokens <= _SHORT_RUN or batch * tokens <= _SMALL_BATCH):
         branches = Branches(jnp.broadcast_to(jnp.tri(tokens, dtype=bool), (batch, tokens, tokens)))
     if branches is None:
         out = causal_attention(q, new_kv, past, rotary.cache_scales, group, interpret)

@@ -1,0 +1,46 @@
+"""Sends a request to its slot on the device."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.engine.packing import pack, unpack
+from specjax.step.cache import Cache, Slots, admit
+
+# A vocabulary wide each, which takes milliseconds to send, and read only if the request `adjusts`.
+_RARELY_READ = "bias", "in_prompt", "counts"
+
+
+def _with_sampling(request: Slots, **fields: Any) -> Slots:
+    return dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, **fields))
+
+
+def _divided(slot: int, request: Slots) -> tuple[Any, Any]:
+    """All but `stops`, which packing would make four times as large."""
+    rare = {name: getattr(request.sampling, name) for name in _RARELY_READ}
+    return (np.int32(slot), _with_sampling(request, stops=None, **dict.fromkeys(rare))), rare
+
+
+class Admitter:
+    def __init__(self, cache: Cache, idle: Slots, everywhere: jax.sharding.Sharding) -> None:
+        usual_like, rare_like = _divided(0, idle)
+
+        def fill(cache: Cache, usual: jax.Array, rare: jax.Array, stops: jax.Array) -> Cache:
+            slot, request = unpack(usual, usual_like)
+            return admit(
+                cache, slot, _with_sampling(request, stops=stops, **unpack(rare, rare_like))
+            )
+
+        self._unread = jax.device_put(pack(rare_like), everywhere)
+        shardings = jax.tree.map(lambda x: x.sharding, cache)
+        filling = jax.jit(fill, donate_argnums=0, out_shardings=shardings)
+        self._fill = filling.lower(
+            cache, pack(usual_like), self._unread, idle.sampling.stops
+        ).compile()
+
+    def __call__(self, cache: Cache, slot: int, request: Slots) -> Cache:
+        usual, rare = _divided(slot, request)
+        rare = pack(rare) if request.sampling.adjusts else self._unread
+        return self._fill(cache, pack(usual), rare, request.sampling.stops)
