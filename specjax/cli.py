@@ -14,6 +14,7 @@ from specjax.eval.cli import add_eval_commands
 from specjax.loading.convert import convert
 from specjax.loading.quantize import QUANTIZATIONS
 from specjax.loading.source import decode_text
+from specjax.train import command as train
 
 
 def _prompt_text(args: argparse.Namespace) -> str:
@@ -96,5 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     serve.set_defaults(run=_serve)
 
     _add_convert_flags(choices.add_parser("convert", help="write a model as an Orbax checkpoint"))
+    summary = "train a drafter for a model"
+    train.add_arguments(choices.add_parser("train", help=summary, description=train.__doc__))
     add_eval_commands(choices.add_parser("eval", help="check and measure"))
     return commands.run(parser, argv)

@@ -60,9 +60,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, model: str | None = DEFAULT_MODEL) -> None:
+def add_engine_flags(
+    parser: argparse.ArgumentParser, model: str | None = DEFAULT_MODEL, only: Sequence[str] = ()
+) -> None:
     group = parser.add_argument_group("engine")
     for field in dataclasses.fields(EngineOptions):
+        if only and field.name not in only:
+            continue
         kind = field.metadata["type"]
         how: dict[str, Any] = (
             {"action": "store_true"}

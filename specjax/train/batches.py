@@ -1,0 +1,142 @@
+"""Packs answers into rows of one length, and chooses where to draft from.
+
+An *anchor* is a position whose token is the newest, as at the start of a round.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.train.answers import Answer
+from specjax.train.features import starts_of
+
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples, modulo 1, are spread evenly.
+_SHARE_WITH_GAP = 0.125
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    tokens: Any  # int32 [rows, length]
+    positions: Any  # int32 [rows, length]
+    anchors: Any  # int32 [rows, anchors]: places in the row
+    first: Any  # int32 [rows, anchors]: where the anchor's sequence starts
+    following: Any  # int32 [rows, anchors]: how many tokens it has after the anchor; 0 for padding
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    rows: int
+    length: int
+
+    @property
+    def anchors(self) -> int:
+        """Neighbours teach nearly the same, so a row is cheaper to revisit than to exhaust."""
+        return self.length // 4
+
+    def blank(self) -> Packed:
+        widths = [self.length] * 2 + [self.anchors] * 3
+        return Packed(*(np.zeros((self.rows, width), np.int32) for width in widths))
+
+
+class Shard:
+    """Answers whose features are computed together, and lie end to end in one array."""
+
+    def __init__(self, answers: Sequence[Answer]) -> None:
+        self.answers, self.starts = answers, starts_of(answers)
+        self._lengths = np.diff(self.starts)
+        self._tokens = np.concatenate([answer.tokens for answer in answers])
+        self._owner = np.repeat(np.arange(len(answers), dtype=np.int32), self._lengths)
+        self._prompts = np.array([answer.prompt_length for answer in answers])
+
+    def rows(self, length: int, chance: np.random.Generator) -> np.ndarray:
+        """int32 [rows, length]: each token's place in the shard, or -1, in a random packing."""
+        order = np.argsort(-self._lengths * chance.uniform(0.7, 1.3, len(self._lengths)))
+        rows, used = np.full((len(order), length), -1, np.int32), np.zeros(len(order), int)
+        for i in order:
+            row = np.argmax(used + self._lengths[i] <= length)
+            rows[row, used[row] :][: self._lengths[i]] = range(*self.starts[i : i + 2])
+            used[row] += self._lengths[i]
+        return chance.permutation(rows[used > 0])
+
+    def pack(self, places: np.ndarray, ranks: np.ndarray, anchors: slice) -> Packed:
+        """Anchors each row at some of its answers' tokens, counted from the lowest rank."""
+        owner = self._owner[places]
+        positions = places - self.starts[owner]
+        following = self._lengths[owner] - 1 - positions
+        following[(places < 0) | (positions < self._prompts[owner])] = 0
+        chosen = np.argsort(np.where(following > 0, ranks, np.inf), axis=1)[:, anchors]
+        at, following = (np.take_along_axis(x, chosen, axis=1) for x in (positions, following))
+        first = np.where(following > 0, chosen - at, 0)
+        fields = self._tokens[places], np.maximum(positions, 0), chosen, first, following
+        return Packed(*(field.astype(np.int32) for field in fields))
+
+    def gaps(self, places: np.ndarray, most: int, chance: np.random.Generator) -> np.ndarray:
+        """Moves some sequences on from a point in the prompt, to teach long distances too."""
+        count, owner = len(self.answers), self._owner[places]
+        sizes = chance.integers(0, most + 1, count) * (chance.random(count) < _SHARE_WITH_GAP)
+        cuts = self.starts[:-1] + 1 + chance.integers(0, np.maximum(self._prompts // 2, 1))
+        return np.where(places >= cuts[owner], sizes[owner], 0).astype(np.int32)
+
+
+def cut_into_shards(answers: Sequence[Answer], most_tokens: int) -> list[Shard]:
+    """Of about equal size."""
+    starts = starts_of(answers)
+    count = -(-starts[-1] // most_tokens)
+    cuts = np.unique(np.searchsorted(starts, np.linspace(0, starts[-1], count + 1)))
+    return [Shard(answers[a:b]) for a, b in itertools.pairwise(cuts)]
+
+
+def training_batches(
+    shards: Sequence[Shard], shape: Shape, longest_gap: int, seed: int, start: int
+) -> Iterator[tuple[int, np.ndarray, Packed]]:
+    """From step `start` on: a shard's number, the places in it, and the batch."""
+    steps = -(-max(int(shard.starts[-1]) for shard in shards) // (shape.rows * shape.length))
+    for visit in itertools.count(start // steps):
+        epoch, number = divmod(visit, len(shards))
+        shard, chance = shards[number], np.random.default_rng([seed, visit])
+        rows = np.resize(shard.rows(shape.length, chance), (steps, shape.rows, shape.length))
+        for step, places in enumerate(rows, visit * steps):
+            gaps = shard.gaps(places, longest_gap, chance)
+            if step >= start:
+                # The ranks turn, so that each epoch takes anchors that the last ones left out.
+                ranks = (places * _GOLDEN - epoch * (1 - _GOLDEN)) % 1
+                batch = shard.pack(places, ranks, slice(shape.anchors))
+                yield number, places, dataclasses.replace(batch, positions=batch.positions + gaps)
+
+
+def every_anchor(shard: Shard, shape: Shape) -> Iterator[tuple[np.ndarray, Packed]]:
+    rows = shard.rows(shape.length, np.random.default_rng(0))
+    rows = np.pad(rows, ((0, -len(rows) % shape.rows), (0, 0)), constant_values=-1)
+    for places in rows.reshape(-1, shape.rows, shape.length):
+        for at in range(0, shape.length, shape.anchors):
+            batch = shard.pack(places, places, slice(at, at + shape.anchors))
+            if batch.following.any():
+                yield places, batch
+
+
+class Candidates:
+    """Samples the tokens that one step's softmax runs over, since a whole head would cost most.
+
+    The batch's own tokens are always there. The rest are a priority sample by frequency, and their
+    logits are raised to stand for those left out.
+    """
+
+    def __init__(self, counts: np.ndarray, size: int) -> None:
+        self._weights, self.size = counts + np.mean(counts) / 16, min(size, len(counts))
+
+    def draw(self, tokens: np.ndarray, seed: int, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """int32 ids [size], and float32 [size] to add to their logits."""
+        if self.size == len(self._weights):
+            return np.arange(self.size, dtype=np.int32), np.zeros(self.size, np.float32)
+        weights = self._weights.copy()
+        weights[tokens[tokens < len(weights)]] *= 1e12
+        priorities = weights / (1 - np.random.default_rng([seed, step, 1]).random(len(weights)))
+        order = np.argpartition(-priorities, self.size)
+        ids, threshold = np.sort(order[: self.size]), priorities[order[self.size]]
+        raised = np.log(np.maximum(threshold / weights[ids], 1))
+        return ids.astype(np.int32), raised.astype(np.float32)

@@ -1,0 +1,218 @@
+"""Distils a drafter from the model's own answers. Run it again to resume."""
+
+import argparse
+import dataclasses
+import functools
+import math
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+from specjax import Engine, InputError, commands
+from specjax.drafters import MAX_NODES
+from specjax.errors import check_choice, check_int, check_number
+from specjax.loading import checkpoint
+from specjax.loading.prompt_file import read_prompts
+from specjax.loading.source import locate, read_json
+from specjax.models.config import ModelConfig
+from specjax.train import answers
+from specjax.train.design import ALGORITHMS, Design
+
+_ENGINE_FLAGS = (
+    "model_path",
+    "tokenizer_path",
+    "chat_template",
+    "dtype",
+    "load_format",
+    "json_model_override_args",
+    "kernels",
+    "quantization",
+    "mem_fraction_static",
+)
+_PATHS = ("model_path", "tokenizer_path", "chat_template", "output", "prompts", "answers")
+_PATHS += ("init_from",)
+_USUAL_SELF_PROMPTS, _USUAL_STEPS = 50_000, 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--algorithm", default="dspark", help=f"{', '.join(ALGORITHMS)}; default: dspark")
+    add("--output", metavar="DIR", help="the drafter; work in progress goes to DIR-work")
+    add("--overwrite", action="store_true", help="replace a drafter that is there")
+    add("--fp8", action="store_true", help="write 8-bit weights")
+    add("--seed", type=int, default=0)
+
+    add = parser.add_argument_group("answers").add_argument
+    add("--prompts", nargs="+", action="extend", metavar="FILE", help="text, JSON, JSONL or CSV")
+    add("--samples", type=int, default=1, help="answers to each of those; the first is greedy")
+    add("--temperature", type=float, default=0.8, help="of the other samples")
+    add("--self-prompts", type=int, help="how many the model writes; with no others, 50,000")
+    add("--max-new-tokens", type=int, default=512)
+    add(
+        "--context-length",
+        type=int,
+        help="the most tokens in a prompt and its answer; default: 768",
+    )
+    add("--max-running-requests", type=int, help="default: up to 1,024, and on a CPU 32")
+    add("--generate-minutes", type=float, help="start no answer later; default: half of --minutes")
+    add(
+        "--generate-tokens", type=int, help="start no answer after so many tokens, prompts included"
+    )
+    add("--generate-only", action="store_true", help="stop before training")
+    add("--answers", nargs="+", metavar="DIR", help="stored answers; new ones go to the last")
+
+    add = parser.add_argument_group("drafter").add_argument
+    add("--depth", type=int, default=7, help="the tokens that it learns to draft in a round")
+    add("--layers", type=int, help="default: 3; eagle3 and nextn have 1")
+    add("--heads", type=int, help="default: the model's")
+    add("--kv-heads", type=int, help="default: --heads if that is given, or else the model's")
+    add("--mlp-width", type=int, help="default: the model's")
+    add("--markov-rank", type=int, help="for dspark; default: 32")
+    add("--taps", type=int, nargs="+", help="the model's layers whose input it reads")
+    add("--init-from", metavar="DIR", help="start from a drafter trained with these same flags")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--minutes", type=float, help="the time for the whole command")
+    add("--steps", type=int, help="default without --minutes: 10,000")
+    add("--batch-size", type=int, help="rows of packed answers; default: 24, and on a CPU 2")
+    add("--learning-rate", type=float, default=2e-3)
+    add("--teacher-temperature", type=float, default=0.6, help="lower suits greedy decoding")
+    add("--checkpoint-seconds", type=float, default=120.0, help="how often to save")
+    commands.add_engine_flags(parser, only=_ENGINE_FLAGS)
+    parser.set_defaults(run=functools.partial(_train, parser))
+
+
+def _check(args: argparse.Namespace) -> None:
+    args.algorithm = check_choice("algorithm", args.algorithm, ALGORITHMS)
+    counts = ["samples", "max_new_tokens", "max_running_requests", "generate_tokens", "layers"]
+    counts += ["heads", "kv_heads", "mlp_width", "markov_rank", "steps", "batch_size"]
+    lowest = dict.fromkeys(counts, 1) | {"seed": 0, "self_prompts": 0, "context_length": 8}
+    for name, low in lowest.items():
+        if getattr(args, name) is not None:
+            check_int(name, getattr(args, name), low, 2**31 - 1)
+    check_int("depth", args.depth, 1, MAX_NODES - 1)
+    for name in ("minutes", "generate_minutes", "learning_rate"):
+        if getattr(args, name) is not None:
+            check_number(name, getattr(args, name), 0, 1e6, above=True)
+    for name in ("temperature", "teacher_temperature", "checkpoint_seconds"):
+        check_number(name, getattr(args, name), 0, 1e6)
+    shifted = args.algorithm in ("eagle3", "nextn")
+    unused = {"layers": shifted, "markov_rank": args.algorithm != "dspark"}
+    for name, applies in (unused | {"taps": args.algorithm == "nextn"}).items():
+        if applies and getattr(args, name) is not None:
+            raise InputError(name, f"can't be set for {args.algorithm}")
+    if not (args.output or (args.generate_only and args.answers)):
+        raise InputError("output", "is needed, unless --generate-only fills --answers")
+    if not args.generate_only:
+        checkpoint.check_output(args.output, overwrite=args.overwrite)
+
+
+def _design(args: argparse.Namespace, target: ModelConfig) -> Design:
+    heads, last = args.heads or target.heads, target.layers
+    kv_heads = args.kv_heads or args.heads or target.kv_heads
+    if heads % kv_heads:
+        raise InputError("kv_heads", f"{kv_heads} doesn't divide {heads} heads")
+    taps = args.taps or sorted({min(2, last), last // 2, 3 * last // 4, last})
+    return Design(
+        algorithm=args.algorithm,
+        depth=args.depth,
+        layers=args.layers or (3 if args.algorithm in ("dspark", "dflash") else 1),
+        heads=heads,
+        kv_heads=kv_heads,
+        mlp_width=args.mlp_width or target.mlp_width,
+        markov_rank=check_int("markov_rank", args.markov_rank or 32, 1, target.width)
+        if args.algorithm == "dspark"
+        else 0,
+        taps=tuple(dict.fromkeys(check_int("taps", tap, 0, last) for tap in taps)),
+    )
+
+
+def _portable(name: str, value: object) -> str:
+    """A path gives way to its last part, since a card is for other people."""
+    path = Path(str(value)).expanduser()
+    if name not in _PATHS or (name == "model_path" and not path.exists()):
+        return str(value)
+    cached = [part for part in path.resolve().parts if part.startswith("models--")]
+    return cached[0].removeprefix("models--").replace("--", "/") if cached else path.resolve().name
+
+
+def _command_line(parser: argparse.ArgumentParser, args: argparse.Namespace) -> str:
+    words = ["specjax", "train"]
+    for name, value in vars(args).items():
+        if name in ("model_path", "algorithm") or value != parser.get_default(name):
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += [commands.flag(name), *(_portable(name, x) for x in values)]
+    return shlex.join(words)
+
+
+def _generate(
+    args: argparse.Namespace, engine: Engine, prompts: list[Any], folder: Path, command: str
+) -> None:
+    most = engine.model.config.max_positions
+    if engine.tokenizer is None:
+        raise InputError("model_path", "has no tokenizer.json, so it can't read or write prompts")
+    recipe = answers.Recipe(
+        prompts=prompts,
+        samples=args.samples,
+        temperature=args.temperature,
+        self_prompts=args.self_prompts or (0 if prompts else _USUAL_SELF_PROMPTS),
+        max_new_tokens=args.max_new_tokens,
+        context_length=check_int("context_length", args.context_length or min(768, most), 8, most),
+        seed=args.seed,
+    )
+    minutes = args.generate_minutes or (args.minutes or math.inf) / (1 if args.generate_only else 2)
+    batch = args.max_running_requests or (32 if engine.model.device.platform == "cpu" else 1024)
+    limits = answers.Limits(batch, 60 * minutes, args.generate_tokens or math.inf)
+    answers.generate_answers(engine, recipe, folder, command, limits)
+
+
+def _train(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    started = time.perf_counter()
+    from specjax.train import export, fit  # The other commands start without Optax and Orbax.
+
+    _check(args)
+    command = _command_line(parser, args)
+    prompts = [(Path(file).name, x) for file in args.prompts or () for x in read_prompts(file)]
+    output = Path(args.output or ".").expanduser().resolve()
+    work = Path(f"{output}-work")
+    folders = [Path(folder).expanduser() for folder in args.answers or [work / "answers"]]
+    earlier = args.init_from and locate(args.init_from, weights=True, field="init_from")
+    # The engine is here for its model, so it gets the least cache that it can have.
+    options = {name: value for name in _ENGINE_FLAGS if (value := getattr(args, name))}
+    least = {"max_running_requests": 1, "max_total_tokens": 64, "speculative_algorithm": "NONE"}
+    with Engine(**options | least) as engine:
+        target, design = engine.model, _design(args, engine.model.config)
+    if earlier:
+        settings = read_json(earlier / "config.json")
+        design = dataclasses.replace(design, mask_token=settings.get("mask_token_id"))
+
+    stored = args.answers and not args.generate_only
+    if prompts or args.self_prompts or not (stored or answers.is_complete(folders[-1])):
+        _generate(args, engine, prompts, folders[-1], command)
+    if args.generate_only:
+        print(f"Wrote {folders[-1]}.")
+        return
+    found, made_by = answers.read_answers(engine, folders)
+
+    plan = fit.Plan(
+        steps=args.steps or (None if args.minutes else _USUAL_STEPS),
+        seconds=args.minutes and 60 * args.minutes,
+        batch_size=args.batch_size or (2 if target.device.platform == "cpu" else 24),
+        learning_rate=args.learning_rate,
+        teacher_temperature=args.teacher_temperature,
+        seed=args.seed,
+        checkpoint_seconds=args.checkpoint_seconds,
+        memory_fraction=args.mem_fraction_static,
+    )
+    trainer, first_weights = fit.Trainer(target, design, found, plan), None
+    if earlier:
+        first_weights = export.read_drafter(earlier, trainer.network, target)
+    trained = trainer.run(work / "checkpoints", started, first_weights)
+    export.write_drafter(trained, args.output, fp8=args.fp8, overwrite=args.overwrite)
+    name, device = _portable("model_path", args.model_path), target.device.device_kind
+    # The card isn't under the checkpoint's checksums, so that people can add to it.
+    card = export.card(trained, name, found, [*made_by, command], device)
+    answers.write_atomically(output / "README.md", card.encode())
+    size = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
+    print(f"Wrote {args.output}: {size / 1e6:.1f} MB, in {time.perf_counter() - started:.0f} s.")

@@ -1,0 +1,109 @@
+"""Takes a drafter from training's weights to a checkpoint with a card, and back."""
+
+import collections
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import specjax
+from specjax.errors import InputError
+from specjax.loading import checkpoint, placing
+from specjax.loading.drafter_names import published_names
+from specjax.loading.drafter_weights import load_network
+from specjax.loading.quantize import quantize_checked
+from specjax.loading.source import read_json
+from specjax.loading.tensors import open_tensors
+from specjax.models.decoder import Decoder
+from specjax.train.answers import Answer
+from specjax.train.fit import Trained
+from specjax.train.network import Network, Weights, parameters
+
+_NAMES = {"dspark": "DSpark", "dflash": "DFlash", "eagle3": "EAGLE-3", "nextn": "MTP"}
+
+
+def _fc_units(network: Network, sizes: np.ndarray) -> np.ndarray | float:
+    return sizes[: len(network.config.taps)].ravel() if network.scales_features else 1.0
+
+
+def _tensors(trained: Trained) -> Iterator[tuple[str, np.ndarray]]:
+    network, body = trained.network, trained.network.config.body
+    names = published_names(network.empty(jnp.float32), network.first_layer)
+    for path, value in trained.weights.items():
+        if path == "fc":
+            yield names[path], value / _fc_units(network, trained.sizes)
+        elif "{}" in names[path]:
+            heads = value.reshape(body.kv_heads, -1, body.head_dim, value.shape[1])
+            for letter, part in zip("qkv", np.split(heads, [-2, -1], axis=1), strict=True):
+                yield names[path].format(letter), part.reshape(-1, value.shape[1])
+        else:
+            yield names[path], value[: body.vocab_size] if path.startswith("markov") else value
+
+
+def read_drafter(
+    folder: Path, network: Network, target: Decoder
+) -> Callable[[np.ndarray], Weights]:
+    """Returns what takes the features' usual sizes to an exported drafter's weights."""
+    settings = read_json(folder / "config.json")
+    for key, ours in network.settings.items():
+        if key != "target_fingerprint" and settings.get(key) != ours:
+            problem = f"its {key} is {settings.get(key)}, and the flags give {ours}"
+            raise InputError("init_from", problem)
+    place = {"where": str(folder), "first_layer": network.first_layer}
+    model = load_network(network.config, open_tensors(folder), target, **place)
+    values = {path: placing.dense(x.get_value()) for path, x in parameters(model).items()}
+    weights = {path: np.asarray(value, np.float32) for path, value in values.items()}
+    return lambda sizes: weights | {"fc": weights["fc"] * _fc_units(network, sizes)}
+
+
+def write_drafter(trained: Trained, output: str, *, fp8: bool, overwrite: bool) -> None:
+    def stored(name: str, value: np.ndarray) -> Any:
+        if fp8 and value.ndim == 2 and len(value) > 1:
+            return quantize_checked(name, jnp.asarray(value), "fp8")
+        return value.astype(jnp.bfloat16)
+
+    tensors = ((name, stored(name, value)) for name, value in _tensors(trained))
+    config = json.dumps(trained.network.settings, indent=2) + "\n"
+    checkpoint.write(output, tensors, {"config.json": config}, overwrite=overwrite)
+
+
+def card(
+    trained: Trained, model: str, answers: Sequence[Answer], commands: Sequence[str], device: str
+) -> str:
+    design, weights = trained.network.design, sum(x.size for x in trained.weights.values())
+    counts: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3, int))
+    for answer in answers:
+        counts[answer.source] += 1, answer.greedy, len(answer.tokens) - answer.prompt_length
+    rows = []
+    for source, numbers in sorted(counts.items()):
+        accepted = trained.accept_lengths.get(source)
+        cells = source, *(f"{n:,}" for n in numbers), f"{accepted:.2f}" if accepted else ""
+        rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(
+        [
+            f"# {_NAMES[design.algorithm]} drafter for {model}",
+            "",
+            f"It has {weights / 1e6:.1f} million weights, and shares the target's embedding and "
+            f"head. specjax {specjax.__version__} trained it for {trained.steps:,} steps on "
+            f"{device}.",
+            "",
+            "## Data",
+            "",
+            "The target wrote every answer, and the prompts that are called self-written. The "
+            f"accept length is that of a greedy chain of {design.depth} drafts, held out.",
+            "",
+            "| Prompts | Answers | Of those, greedy | Answer tokens | Accept length |",
+            "|---|---|---|---|---|",
+            *rows,
+            "",
+            "## Commands",
+            "",
+            "```sh",
+            *dict.fromkeys(commands),
+            "```",
+            "",
+        ]
+    )

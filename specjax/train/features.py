@@ -1,0 +1,115 @@
+"""The target's features for the answers, held on the device in 8 bits.
+
+A residual stream has channels hundreds of times larger than the rest. Each channel is therefore
+divided by its usual size, which also gives the drafter inputs that it learns from quickly.
+"""
+
+import dataclasses
+import heapq
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import CacheLayout
+from specjax.engine.compiling import compiler_options
+from specjax.layers.paged import PagedKV
+from specjax.models.decoder import Decoder
+from specjax.step.cache import Batch
+from specjax.train.answers import Answer
+
+_CHUNK = 64
+_SINKS = 4  # The first tokens take in spare attention, and their features are unlike any other's.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Features:
+    codes: jax.Array  # int8 [..., layers * width]
+    steps: jax.Array  # float32 [..., layers]
+
+    @jax.jit
+    def take(self, rows: jax.Array) -> "Features":
+        return jax.tree.map(lambda x: jnp.take(x, rows, axis=0, mode="clip"), self)
+
+    def values(self) -> list[jax.Array]:
+        """For each layer float32 [..., width], in units of each channel's usual size."""
+        parts = jnp.split(self.codes, self.steps.shape[-1], axis=-1)
+        return [part * self.steps[..., i, None] for i, part in enumerate(parts)]
+
+
+def _put(held: Features, rows: jax.Array, new: Features) -> Features:
+    return jax.tree.map(lambda x, y: x.at[rows].set(y, mode="drop", unique_indices=True), held, new)
+
+
+_put_in_place = jax.jit(_put, donate_argnums=0)
+
+
+def starts_of(answers: Sequence[Answer]) -> np.ndarray:
+    """Where each answer's rows start among the features, and then where the last one's end."""
+    return np.cumsum([0, *(len(answer.tokens) for answer in answers)])
+
+
+class Extractor:
+    """Runs sequences through the target a chunk at a time, so that one shape serves all lengths."""
+
+    def __init__(self, model: Decoder, layers: tuple[int, ...], lanes: int, longest: int) -> None:
+        layout = CacheLayout(lanes, longest, lanes * -(-longest // _CHUNK), _CHUNK)
+        self._lanes, self._shape = lanes, (len(layers), model.config.width)
+        self._weights, structure = jax.tree.flatten(model)
+        self._pool = model.new_pool(layout.pages, layout.page_size)
+
+        def run(
+            weights: list[jax.Array], pool: jax.Array, chunk: jax.Array, sizes: jax.Array
+        ) -> tuple[jax.Array, Features, jax.Array]:
+            start, count, tokens = chunk[:, 0], chunk[:, 1], chunk[:, 2:]
+            cached = PagedKV(pool, Batch.whole(layout).page_table, start)
+            ran = jax.tree.unflatten(structure, weights).forward(tokens, cached, None, None, layers)
+            x = jnp.stack(ran.features, axis=2).reshape(-1, *self._shape) / sizes
+            steps = jnp.maximum(jnp.abs(x).max(axis=-1), 1e-20) / 127
+            codes = jnp.round(x / steps[..., None]).astype(jnp.int8).reshape(len(x), -1)
+            at = jnp.arange(_CHUNK)
+            usual = ((at < count[:, None]) & (start[:, None] + at >= _SINKS)).reshape(-1, 1, 1)
+            mean = jnp.where(usual, jnp.abs(x), 0).sum(axis=0) / jnp.maximum(usual.sum(), 1)
+            return cached.write(ran.kv, count, ran.hidden), Features(codes, steps), mean
+
+        blank = np.zeros((lanes, 2 + _CHUNK), np.int32), np.ones(self._shape, np.float32)
+        lowered = jax.jit(run, donate_argnums=1).lower(self._weights, self._pool, *blank)
+        self._run = lowered.compile(compiler_options(model.device.platform))
+
+    def usual_sizes(self, answers: Sequence[Answer]) -> np.ndarray:
+        """float32 [layers, width]: about each channel's RMS, but little moved by rare spikes."""
+        sample, ones = answers[: 4 * self._lanes], np.ones(self._shape, np.float32)
+        means = [mean for _, _, mean in self._chunks(sample, ones, 0)]
+        sizes = 1.25 * np.mean(jax.device_get(means), axis=0)
+        return np.maximum(sizes, 0.01 * np.median(sizes, axis=1, keepdims=True) + 1e-12)
+
+    def extract(self, answers: Sequence[Answer], sizes: np.ndarray, rows: int) -> Features:
+        """The answers' features end to end, in arrays of `rows` rows."""
+        layers, width = self._shape
+        held = Features(jnp.zeros((rows, layers * width), jnp.int8), jnp.zeros((rows, layers)))
+        for into, features, _ in self._chunks(answers, sizes, rows):
+            held = _put_in_place(held, into, features)
+        return held
+
+    def _chunks(
+        self, answers: Sequence[Answer], sizes: np.ndarray, rows: int
+    ) -> Iterator[tuple[np.ndarray, Features, jax.Array]]:
+        """Yields where each chunk's rows belong, its features, and their mean magnitudes."""
+        starts, placed = starts_of(answers), []
+        ends = [(0, lane) for lane in range(self._lanes)]
+        for i in np.argsort(-np.diff(starts), kind="stable"):  # The longest first end together.
+            first, lane = ends[0]
+            heapq.heapreplace(ends, (first - (-len(answers[i].tokens) // _CHUNK), lane))
+            placed.append((i, first, lane))
+        chunks = np.zeros((max(ends)[0], self._lanes, 2 + _CHUNK), np.int32)
+        into = np.tile(rows + np.arange(self._lanes * _CHUNK, dtype=np.int32), (len(chunks), 1))
+        for i, first, lane in placed:
+            for step, at in enumerate(range(0, len(answers[i].tokens), _CHUNK), first):
+                count = len(tokens := answers[i].tokens[at : at + _CHUNK])
+                chunks[step, lane, :2], chunks[step, lane, 2 : 2 + count] = (at, count), tokens
+                into[step, lane * _CHUNK :][:count] = starts[i] + at + np.arange(count)
+        for chunk, own_rows in zip(chunks, into, strict=True):
+            self._pool, features, mean = self._run(self._weights, self._pool, chunk, sizes)
+            yield own_rows, features, mean

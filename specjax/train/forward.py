@@ -1,0 +1,148 @@
+"""Drafts from many anchors of a row at once, with the true tokens as the earlier drafts.
+
+The networks are the engine's own. Only attention is written anew: dense, and with a gradient.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.backends import REFERENCE
+from pallas_kernels.norm.reference import rms_norm
+from specjax.layers.blocks import Attention
+from specjax.models.block import BlockModel
+from specjax.models.config import ModelConfig
+from specjax.models.shifted import ShiftedModel
+from specjax.train.batches import Packed
+
+type _KeysValues = tuple[jax.Array, jax.Array]  # Each [..., kv_heads, head_dim].
+
+
+def _matmul(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None = None, out_dtype: DTypeLike = None
+) -> jax.Array:
+    """With a float32 result, as the reference has, both backward products would be float32."""
+    y = x @ weight.T
+    return y if bias is None else y + bias
+
+
+KERNELS = dataclasses.replace(
+    REFERENCE,
+    name="training",
+    matmul=_matmul,
+    gated_matmul=lambda x, gate, up: jax.nn.silu(x @ gate.T) * (x @ up.T),
+)
+
+
+def take(x: jax.Array, places: jax.Array) -> jax.Array:
+    """x [rows, length, ...] at places [rows, ...]"""
+    return jax.vmap(lambda row, at: jnp.take(row, at, axis=0, mode="clip"))(x, places)
+
+
+def _heads(
+    body: ModelConfig, weights: Attention, x: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, _KeysValues]:
+    """x [..., width] -> queries [..., kv_heads, group, head_dim], and keys with values."""
+    qkv = weights.qkv[...].reshape(body.kv_heads, -1, body.head_dim, x.shape[-1])
+    q = jnp.einsum("...w,hgdw->...hgd", x, qkv[:, :-2])  # Apart, as the context needs none.
+    kv = jnp.einsum("...w,hgdw->...hgd", x, qkv[:, -2:])
+    if weights.qkv_bias is not None:
+        bias = weights.qkv_bias[...].reshape(qkv.shape[:-1])
+        q, kv = q + bias[:, :-2], kv + bias[:, -2:]
+    cos, sin = (t[..., None, None, :] for t in body.rope.cos_sin(positions, body.head_dim))
+
+    def turn(y: jax.Array, norm: jax.Array | None, scale: float) -> jax.Array:
+        a, b = jnp.split(y if norm is None else rms_norm(y, norm[...], weights.eps), 2, axis=-1)
+        return (jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1) * scale).astype(x.dtype)
+
+    k = turn(kv[..., :1, :], weights.k_norm, 1.0)
+    return turn(q, weights.q_norm, body.head_dim**-0.5), (k[..., 0, :], kv[..., 1, :])
+
+
+def _attend(
+    weights: Attention, q: jax.Array, context: _KeysValues, visible: jax.Array, own: _KeysValues
+) -> jax.Array:
+    """One softmax over the row's context and the anchor's own keys -> flat rows [..., width].
+
+    q is [rows, anchors, queries, ...], `context` [rows, length, ...], `visible` [rows, anchors,
+    length] and `own` [rows, anchors, keys, ...].
+    """
+    far = jnp.einsum("baqhgd,bshd->bhaqgs", q, context[0])
+    far = jnp.where(visible[:, None, :, None, None], far, -jnp.inf)
+    # Products this small run faster as sums than as a batch of matrices.
+    keys, values = (x[:, :, None, :, :, None].astype(jnp.float32) for x in own)
+    near = (q[:, :, :, None] * keys).sum(axis=-1)  # [rows, anchors, queries, keys, kv_heads, group]
+
+    top = jnp.maximum(jnp.moveaxis(far.max(axis=-1), 1, 3), near.max(axis=3).astype(q.dtype))
+    top = jax.lax.stop_gradient(top)
+    far = jnp.exp(far - jnp.moveaxis(top, 3, 1)[..., None])
+    near = jnp.exp(near - top[:, :, :, None])
+    total = jnp.moveaxis(far.sum(axis=-1, dtype=jnp.float32), 1, 3) + near.sum(axis=3)
+    out = jnp.einsum("bhaqgs,bshd->baqhgd", far, context[1]) + (near[..., None] * values).sum(3)
+    out = (out / total[..., None]).astype(q.dtype)
+    return out.reshape(-1, weights.out.shape[1]) @ weights.out[...].T
+
+
+def _before(batch: Packed, ends: jax.Array) -> jax.Array:
+    places = jnp.arange(batch.tokens.shape[1])
+    return (places >= batch.first[..., None]) & (places < ends[..., None])
+
+
+def _block(model: BlockModel, context: jax.Array, batch: Packed) -> jax.Array:
+    config, visible = model.config, _before(batch, batch.anchors)
+    tokens = model.block_tokens(take(batch.tokens, batch.anchors))
+    positions = take(batch.positions, batch.anchors)[..., None] + jnp.arange(config.block_size)
+
+    def attend(_: int, weights: Attention, x: jax.Array) -> jax.Array:
+        q, own = _heads(config.body, weights, x.reshape(*tokens.shape, -1), positions)
+        _, past = _heads(config.body, weights, context, batch.positions)
+        return _attend(weights, q, past, visible, own)
+
+    z = model(KERNELS, model.vocabulary.embed(tokens.ravel()), attend)
+    return z.reshape(*tokens.shape, -1)[:, :, -config.drafts :]
+
+
+def _shifted(model: ShiftedModel, states: jax.Array, batch: Packed, depth: int) -> jax.Array:
+    """The head has one layer, so the context's keys need no attention of their own."""
+    body, entries = model.config.body, batch.anchors - 1
+    embedded = model.vocabulary.embed(jnp.roll(batch.tokens, -1, axis=1))
+    if model.config.blank_first_token:
+        embedded = jnp.where(batch.positions[..., None] > 0, embedded, 0)
+    past: list[_KeysValues] = []
+    own: list[_KeysValues] = []
+
+    def remember(_: int, weights: Attention, x: jax.Array) -> jax.Array:
+        past.append(_heads(body, weights, x.reshape(*batch.tokens.shape, -1), batch.positions)[1])
+        return jnp.zeros((len(x), body.width), x.dtype)
+
+    def attend(_: int, weights: Attention, x: jax.Array) -> jax.Array:
+        positions = take(batch.positions, entries)[..., None] + len(own)
+        q, new = _heads(body, weights, x.reshape(*positions.shape, -1), positions)
+        own.append(new)
+        path = jax.tree.map(lambda *steps: jnp.concatenate(steps, axis=2), *own)
+        return _attend(weights, q, past[0], _before(batch, entries), path)
+
+    model(KERNELS, embedded.reshape(-1, body.width), states.reshape(-1, body.width), remember)
+    state, outputs = take(states, entries).reshape(-1, body.width), []
+    for step in range(depth):
+        token = take(embedded, entries + step).reshape(-1, body.width)
+        output, state = model(KERNELS, token, state, attend)
+        outputs.append(output.reshape(*entries.shape, -1))
+    return jnp.stack(outputs, axis=2)
+
+
+def draft(
+    model: BlockModel | ShiftedModel, features: Sequence[jax.Array], batch: Packed, depth: int
+) -> jax.Array:
+    """The head's inputs [rows, anchors, depth, width], for the tokens that follow each anchor.
+
+    `features` are the taps, each [rows, length, target width].
+    """
+    context = model.project(KERNELS, [x.reshape(-1, x.shape[-1]) for x in features])
+    context = context.reshape(*batch.tokens.shape, -1)
+    if isinstance(model, BlockModel):
+        return _block(model, context, batch)
+    return _shifted(model, context, batch, depth)

@@ -1,0 +1,171 @@
+"""Bulk decoding: the engine's steps at one large batch, with no host work for each token.
+
+The host looks at the slots once in a few rounds, while the device runs the next few, and refills
+those that have ended.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import CacheLayout, Drafter, EngineError, SamplingParams
+from specjax.engine.compiling import compile_all
+from specjax.layers.sharding import sharding_of
+from specjax.models.decoder import Decoder
+from specjax.step.cache import Batch, Cache, new_cache, new_slot
+from specjax.step.prefill import prefill_chunk
+from specjax.step.round import propose, verify
+
+_ROUNDS_A_LOOK = 8
+_CHUNK = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    tokens: Sequence[int]
+    limit: int  # The most tokens that the sequence may reach.
+    temperature: float = 0.0
+    min_p: float = 0.0
+    seed: int = 0  # Below 2**64.
+    cached: int = 0  # How many of the tokens start this job's previous sequence too.
+
+
+# Yields requests, is sent each one's whole sequence, and returns what it has made of them.
+type Job[T] = Generator[Request, list[int], T]
+
+
+def _admit(cache: Cache, new: dict[str, jax.Array]) -> Cache:
+    """`new` has a row for every slot. Those with no `given` tokens stay as they are."""
+
+    def updated(old: Any, **values: jax.Array) -> Any:
+        for name, value in values.items():
+            chosen = (new["given"] > 0).reshape(-1, *[1] * (value.ndim - 1))
+            old = dataclasses.replace(old, **{name: jnp.where(chosen, value, getattr(old, name))})
+        return old
+
+    own = {name: new[name] for name in ("tokens", "length", "given", "limit")}
+    slots = updated(cache.slots, done=new["given"] == 0, **own)
+    options = {name: new[name] for name in ("temperature", "min_p", "seed")}
+    sampling = updated(slots.sampling, prompt_length=new["given"], **options)
+    return dataclasses.replace(cache, slots=dataclasses.replace(slots, sampling=sampling))
+
+
+def _round(model: Decoder, cache: Cache, batch: Batch) -> Cache:
+    return verify(model, Drafter(), cache, propose(Drafter(), cache, batch), batch)[0]
+
+
+def _prefill(model: Decoder, cache: Cache, batch: Batch) -> Cache:
+    return prefill_chunk(model, Drafter(), cache, batch, width=_CHUNK)[0]
+
+
+@jax.jit
+def _look(cache: Cache) -> jax.Array:
+    return jnp.column_stack([cache.slots.done, cache.slots.length, cache.slots.tokens])
+
+
+class BulkDecoder:
+    """`layout` must have pages for every slot's whole context."""
+
+    def __init__(self, model: Decoder, layout: CacheLayout) -> None:
+        self._layout, self._eos = layout, model.config.eos_token_ids
+        self._pages = np.asarray(Batch.whole(layout).page_table)
+        self._group = min(64, -(-layout.slots // 8))  # Requests in a prefill.
+        everywhere = sharding_of(model.mesh, ())
+
+        def idle_cache() -> Cache:
+            cache = new_cache(model, Drafter(), layout)
+            idle = new_slot(model.config, layout, SamplingParams(), [], prompt_length=0, limit=0)
+            stops = jnp.broadcast_to(idle.sampling.stops, cache.slots.sampling.stops.shape)
+            sampling = dataclasses.replace(cache.slots.sampling, stops=stops)
+            slots = jax.device_put(dataclasses.replace(cache.slots, sampling=sampling), everywhere)
+            return dataclasses.replace(cache, slots=slots)
+
+        self._cache = idle_cache()
+        self._weights, structure = jax.tree.flatten(model)
+        shardings = jax.tree.map(lambda x: x.sharding, self._cache)
+
+        def lower(step: Callable[..., Cache], argument: Any) -> jax.stages.Lowered:
+            def flat(weights: list[jax.Array], cache: Cache, argument: Any) -> Cache:
+                return step(jax.tree.unflatten(structure, weights), cache, argument)
+
+            jitted = jax.jit(flat, donate_argnums=1, out_shardings=shardings)
+            return jitted.lower(self._weights, self._cache, argument)
+
+        steps = {
+            "round": functools.partial(lower, _round, self._batch([], layout.slots)),
+            "prefill": functools.partial(lower, _prefill, self._batch([], self._group)),
+            "admit": functools.partial(lower, lambda _, *args: _admit(*args), self._rows({})),
+        }
+        self._steps = compile_all(steps, model.device.platform)
+
+    def run[T](self, jobs: Iterator[Job[T]]) -> Iterator[T]:
+        """Yields each job's result as it ends. A job is drawn only when a slot is free for it."""
+        running: dict[int, tuple[Job[T], Request]] = {}
+        chunks_left: dict[int, int] = {}
+        admitted: dict[int, Request] = {}
+        while True:
+            for slot in range(self._layout.slots):
+                if slot not in running and (job := next(jobs, None)):
+                    running[slot] = job, admitted.setdefault(slot, next(job))
+            if not running:
+                return
+            self._launch("admit", self._rows(admitted))
+            for slot, request in admitted.items():
+                chunks_left[slot] = -(-(len(request.tokens) - request.cached) // _CHUNK)
+            self._prefill(chunks_left, whole_groups=len(running) == self._layout.slots)
+
+            look = _look(self._cache)
+            look.copy_to_host_async()
+            decoding = [slot for slot in running if slot not in chunks_left]
+            batch = jax.device_put(self._batch(decoding, self._layout.slots))
+            for _ in range(_ROUNDS_A_LOOK):
+                self._launch("round", batch)
+
+            seen, admitted = np.asarray(look), {}
+            for slot in (slot for slot in decoding if seen[slot, 0]):
+                job, request = running.pop(slot)
+                tokens = seen[slot, 2 : 3 + seen[slot, 1]].tolist()
+                if len(tokens) < request.limit and tokens[-1] not in self._eos:
+                    raise EngineError("the model's logits are not finite; try another dtype")
+                try:
+                    running[slot] = job, admitted.setdefault(slot, job.send(tokens))
+                except StopIteration as end:
+                    yield end.value
+
+    def _prefill(self, chunks_left: dict[int, int], whole_groups: bool) -> None:
+        while len(chunks_left) >= (self._group if whole_groups else 1):
+            group = list(chunks_left)[: self._group]
+            self._launch("prefill", self._batch(group, self._group))
+            for slot in group:
+                chunks_left[slot] -= 1
+                if not chunks_left[slot]:
+                    del chunks_left[slot]
+
+    def _launch(self, step: str, argument: Any) -> None:
+        self._cache = self._steps[step](self._weights, self._cache, argument)
+
+    def _batch(self, slots: Sequence[int], rows: int) -> Batch:
+        padded = np.full(rows, self._layout.slots, np.int32)
+        padded[: len(slots)] = slots
+        return Batch(padded, self._pages.take(padded, axis=0, mode="clip"))
+
+    def _rows(self, requests: dict[int, Request]) -> dict[str, np.ndarray]:
+        slots = self._layout.slots
+        rows: dict[str, np.ndarray] = {
+            "tokens": np.zeros((slots, self._layout.context_length), np.int32),
+            "seed": np.zeros((slots, 2), np.uint32),
+            **{name: np.zeros(slots, np.int32) for name in ("length", "given", "limit")},
+            **{name: np.zeros(slots, np.float32) for name in ("temperature", "min_p")},
+        }
+        for slot, request in requests.items():
+            rows["tokens"][slot, : len(request.tokens)] = request.tokens
+            rows["seed"][slot] = divmod(request.seed, 2**32)
+            rows["length"][slot], rows["given"][slot] = request.cached, len(request.tokens)
+            for name in ("limit", "temperature", "min_p"):
+                rows[name][slot] = getattr(request, name)
+        return rows

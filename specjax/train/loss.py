@@ -1,0 +1,105 @@
+"""How far the drafts are from the target's distribution, and how many would be accepted."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from specjax.models.block import BlockModel
+from specjax.train.batches import Packed
+from specjax.train.features import Features
+from specjax.train.forward import draft, take
+from specjax.train.network import Network, Weights
+
+_DISTANCE_SHARE = 0.3  # The rest is cross-entropy, which learns faster and keeps q calibrated.
+_CONFIDENCE_WEIGHT = 0.25
+_WITHIN_REACH = 0.004  # A token that the drafter thinks less likely gets no node in a tree.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    embedding: Any  # [vocab, width]
+    head: Any  # [token_count, width]
+    sizes: Any  # float32 [feature layers, width]
+
+
+def _ahead(batch: Packed, depth: int) -> tuple[jax.Array, jax.Array]:
+    """[rows, anchors, depth]: where the token before each draft stands, and whether it counts."""
+    return batch.anchors[..., None] + jnp.arange(depth), batch.following[..., None] > jnp.arange(
+        depth
+    )
+
+
+def draft_logits(
+    network: Network,
+    weights: Weights,
+    frozen: Frozen,
+    features: Features,
+    batch: Packed,
+    ids: jax.Array,
+) -> tuple[jax.Array, jax.Array | None]:
+    """The logits of `ids` [rows, anchors, depth, ids], and any confidence head's logit."""
+    model, values = network.filled(weights, frozen.embedding), features.values()
+    taps = values[: len(network.config.taps)]
+    if not network.scales_features:
+        taps = [taps[0] * frozen.sizes[0]]
+    z = draft(model, [x.astype(frozen.head.dtype) for x in taps], batch, network.design.depth)
+    logits = z @ frozen.head[ids].T
+    if not isinstance(model, BlockModel) or model.markov_out is None:
+        return logits, None
+    # Gathered in float32, where the sum of a common token's many gradients is exact and fast.
+    previous = take(batch.tokens, _ahead(batch, network.design.depth)[0])
+    m = weights["markov_in"][previous].astype(z.dtype)
+    logits += m @ weights["markov_out"][ids].astype(z.dtype).T
+    return logits, model.confidence_logit(z, m)
+
+
+def loss(
+    weights: Weights,
+    network: Network,
+    frozen: Frozen,
+    features: Features,
+    batch: Packed,
+    candidates: tuple[jax.Array, jax.Array],
+    teacher_temperature: float,
+) -> jax.Array:
+    (ids, raised), (before, real) = candidates, _ahead(batch, network.design.depth)
+    hidden = features.values()[network.teacher] * frozen.sizes[network.teacher]
+    dtype = frozen.head.dtype
+    teacher = jnp.matmul(
+        hidden.astype(dtype), frozen.head[ids].T, preferred_element_type=jnp.float32
+    )
+    p = take(jax.nn.softmax(teacher / teacher_temperature).astype(dtype), before)
+
+    logits, confidence = draft_logits(network, weights, frozen, features, batch, ids)
+    log_q = jax.nn.log_softmax(logits + raised)
+    q = jnp.exp(log_q)
+    overlap = jnp.minimum(p, q).sum(axis=-1)
+    cross_entropy, distance = -(p * log_q).sum(axis=-1), 2 * (1 - overlap)
+    losses = (1 - _DISTANCE_SHARE) * cross_entropy + _DISTANCE_SHARE * distance
+    if confidence is not None:
+        covered = jnp.where(q > _WITHIN_REACH, p, 0).sum(axis=-1, dtype=jnp.float32)
+        losses += _CONFIDENCE_WEIGHT * optax.sigmoid_binary_cross_entropy(confidence, covered)
+
+    # A draft matters as far as those before it are likely to be in the tree.
+    passes = 0.2 + 0.8 * jnp.sqrt(jax.lax.stop_gradient(overlap))
+    matters = jnp.where(real, jnp.cumprod(passes, axis=-1) / passes, 0)
+    return (matters * losses).sum() / jnp.maximum(matters.sum(), 1)
+
+
+def right_drafts(
+    weights: Weights, network: Network, frozen: Frozen, features: Features, batch: Packed
+) -> jax.Array:
+    """int32 [rows, anchors]: how many drafts of a greedy chain are right before one is wrong."""
+
+    def one_row(row: tuple[Features, Packed]) -> jax.Array:  # All rows' logits would be gigabytes.
+        features, batch = jax.tree.map(lambda x: x[None], row)
+        ids, (before, real) = jnp.arange(len(frozen.head)), _ahead(batch, network.design.depth)
+        logits, _ = draft_logits(network, weights, frozen, features, batch, ids)
+        right = real & (logits.argmax(axis=-1) == take(batch.tokens, before + 1))
+        return jnp.cumprod(right, axis=-1).sum(axis=-1)[0]
+
+    return jax.lax.map(one_row, (features, batch))

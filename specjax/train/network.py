@@ -1,0 +1,180 @@
+"""A new drafter: its config.json, its first weights, and the optimizer that suits them.
+
+Weights are float32 arrays by their paths in the network. While training, `fc` reads features that
+have been divided by their usual sizes.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from specjax.loading import placing
+from specjax.loading.bundled import target_fingerprint
+from specjax.loading.drafter_config import DraftCheckpoint
+from specjax.models.block import BlockConfig, BlockModel
+from specjax.models.decoder import Decoder
+from specjax.models.shifted import ShiftedConfig, ShiftedModel
+from specjax.train.design import Design
+
+_ROPE_THETA = 100_000.0
+_WEIGHT_DECAY = 0.1
+
+type Weights = dict[str, Any]
+
+
+def _settings(design: Design, target: Decoder) -> dict[str, Any]:
+    """DeepSpec's layouts, and for MTP a Qwen3 layer under DeepSeek's names."""
+    config = target.config
+    settings = {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "num_hidden_layers": design.layers,
+        "hidden_size": config.width,
+        "num_attention_heads": design.heads,
+        "num_key_value_heads": design.kv_heads,
+        "head_dim": config.head_dim,
+        "intermediate_size": design.mlp_width,
+        "vocab_size": config.vocab_size,
+        "max_position_embeddings": config.max_positions,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": _ROPE_THETA,
+        "num_target_layers": config.layers,
+        "target_fingerprint": target_fingerprint(target),
+    }
+    if design.algorithm == "nextn":
+        return settings | {"num_nextn_predict_layers": 1}
+    settings["target_layer_ids"] = [tap - 1 for tap in design.taps]
+    if design.algorithm == "eagle3":
+        return settings | {"architectures": ["Qwen3Eagle3Model"], "norm_output": True}
+    return settings | {
+        "architectures": ["Qwen3DSparkModel"],
+        "block_size": design.depth,
+        "mask_token_id": design.mask_token,
+        "markov_rank": design.markov_rank,
+        "markov_head_type": "vanilla",
+        "enable_confidence_head": design.markov_rank > 0,
+        "confidence_head_with_markov": design.markov_rank > 0,
+    }
+
+
+def parameters(model: nnx.Module) -> dict[str, nnx.Param]:
+    found = ((".".join(map(str, path)), node) for path, node in nnx.iter_graph(model))
+    return {path: node for path, node in found if isinstance(node, nnx.Param)}
+
+
+def head_of(target: Decoder) -> np.ndarray:
+    """float32 [token_count, width], less its mean row: no softmax minds, and logits stay small."""
+    head = placing.dense((target.embedding if target.head is None else target.head).get_value())
+    head = np.asarray(head)[: target.config.token_count].astype(np.float32)
+    return head - head.mean(axis=0)
+
+
+def _rms(x: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(x, dtype=np.float32))))
+
+
+class Network:
+    def __init__(self, design: Design, target: Decoder) -> None:
+        self.design, self.settings = design, _settings(design, target)
+        self.first_layer = f"model.layers.{target.config.layers}." * (design.algorithm == "nextn")
+        names = [f"{self.first_layer}eh_proj.weight"] if self.first_layer else []
+        # Read as the engine will read it, so the two can't disagree.
+        stored = DraftCheckpoint(Path(), self.settings, names, target.config, {})
+        self.config: BlockConfig | ShiftedConfig = stored.config(design.algorithm.upper())
+        self.shapes = {path: x.shape for path, x in parameters(self.empty(jnp.float32)).items()}
+        # The teacher needs the last hidden state, whether or not it is a tap.
+        self.feature_layers = tuple(dict.fromkeys((*self.config.taps, target.config.layers)))
+        self.teacher = self.feature_layers.index(target.config.layers)
+        self.head = head_of(target)
+        self._embedding_rms = _rms(np.asarray(target.embedding[...])[: len(self.head) : 8])
+
+    def empty(self, dtype: DTypeLike) -> BlockModel | ShiftedModel:
+        config = self.config
+        if isinstance(config, BlockConfig):
+            return BlockModel(config, dtype)
+        return ShiftedModel(config, dtype)
+
+    def filled(self, weights: Weights, embedding: jax.Array) -> BlockModel | ShiftedModel:
+        """In the embedding's type. It has no head."""
+        model = self.empty(embedding.dtype)
+        for path, param in parameters(model).items():
+            param.set_value(weights[path].astype(embedding.dtype))
+        model.vocabulary.embedding = nnx.Param(embedding)
+        return model
+
+    @property
+    def scales_features(self) -> bool:
+        """An MTP head normalizes the feature itself before `fc`, so it must get it as it is."""
+        return self.design.algorithm != "nextn"
+
+    def _unit(self, path: str) -> float:
+        """A weight's size against its usual one. Its first values and its steps follow this."""
+        if path == "norm.scale":  # The first logits have a spread of 2.5.
+            return 2.5 / (_rms(self.head[::8]) * self.head.shape[1] ** 0.5)
+        # A block's residual stream starts as a bare embedding, which its layers mustn't drown.
+        writes = isinstance(self.config, BlockConfig) and path.endswith((".out", ".down"))
+        return self._embedding_rms if writes else 1.0
+
+    def first_weights(self, sizes: np.ndarray, seed: int) -> Weights:
+        chance, weights = np.random.default_rng(seed), {}
+        for path, shape in self.shapes.items():
+            if path.startswith(("markov", "confidence")):
+                weights[path] = np.zeros(shape, np.float32)
+            elif len(shape) == 1:
+                weights[path] = np.full(shape, self._unit(path), np.float32)
+            else:
+                spread = np.float32(self._unit(path) * shape[1] ** -0.5)
+                weights[path] = chance.standard_normal(shape, np.float32) * spread
+        if "markov_out" in weights:  # The head's principal components say which tokens are alike.
+            axes = np.linalg.eigh(self.head.T @ self.head)[1][:, -self.design.markov_rank :]
+            components = self.head @ axes
+            weights["markov_out"][: len(components)] = 0.3 * components / components.std(axis=0)
+        if not self.scales_features:
+            weights["state_norm.scale"] = _rms(sizes) / sizes[0]
+        return weights
+
+    def optimizer(self, dtype: DTypeLike) -> optax.GradientTransformation:
+        """Muon for the matrices and Adam for the rest. Multiply its updates by the rate."""
+        units = {path: self._unit(path) for path in self.shapes}
+
+        def kind(path: str) -> str:
+            if path.startswith("markov"):
+                return "table"
+            return "matrix" if len(self.shapes[path]) == 2 and path != "confidence" else "vector"
+
+        def each(function: Any) -> optax.GradientTransformation:
+            return optax.stateless(lambda updates, _: jax.tree.map_with_path(function, updates))
+
+        def like_adam(path: Any, x: jax.Array) -> jax.Array:
+            """The 0.2 gives an orthogonal update about the size that Adam's has."""
+            return x.astype(jnp.float32) * (0.2 * max(x.shape) ** 0.5 * units[path[0].key])
+
+        def as_matrices(updates: Weights) -> Any:
+            return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
+
+        transforms = {
+            "matrix": optax.chain(
+                each(lambda _, x: x.astype(dtype)),  # The iteration is twice as fast in 16 bits.
+                optax.contrib.scale_by_muon(mu_dtype=dtype, weight_dimension_numbers=as_matrices),
+                each(like_adam),
+                optax.add_decayed_weights(_WEIGHT_DECAY),
+            ),
+            # Rows are rarely touched, so they take long steps. The large epsilon keeps tokens
+            # that never occur from drifting on gradients of nearly nothing.
+            "table": optax.chain(
+                optax.scale_by_adam(b2=0.99, eps=1e-5),
+                optax.scale(5.0),
+                optax.add_decayed_weights(_WEIGHT_DECAY),
+            ),
+            "vector": optax.chain(
+                optax.scale_by_adam(b2=0.99), each(lambda path, x: x * units[path[0].key])
+            ),
+        }
+        labels = {path: kind(path) for path in self.shapes}
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.partition(transforms, labels))
