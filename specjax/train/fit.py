@@ -1,6 +1,7 @@
 """The training loop, and the checkpoints that it resumes from."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import time
@@ -13,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 
 from specjax import EngineError, InputError
 from specjax.engine.memory import free_bytes
@@ -23,6 +23,7 @@ from specjax.progress import track
 from specjax.train import batches
 from specjax.train.answers import Answer
 from specjax.train.batches import Candidates, Packed, Shape, Shard
+from specjax.train.checkpoints import Checkpoints, Progress
 from specjax.train.design import Design
 from specjax.train.features import Extractor, Features
 from specjax.train.loss import Frozen, loss, right_drafts
@@ -48,13 +49,6 @@ class Plan:
     seed: int
     checkpoint_seconds: float
     memory_fraction: float | None
-
-
-@dataclasses.dataclass
-class Progress:
-    steps: int = 0
-    share: float = 0.0  # Of the schedule.
-    seconds: float = 0.0  # Spent by the command, in all its runs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,8 +150,8 @@ class Trainer:
     ) -> Trained:
         """`started` is when the command did. `first_weights` takes the features' usual sizes."""
         plan, network, target = self._plan, self.network, self._target
-        checkpoints, blanks = _Checkpoints(folder, network.settings), self.blank_arguments()
-        state, frozen = blanks[:2]
+        checkpoints, blanks = Checkpoints(folder, network.settings), self.blank_arguments()
+        (state, frozen), progress = blanks[:2], checkpoints.progress
 
         def measure(weights: Weights, *rest: Any) -> jax.Array:
             return right_drafts(weights, network, *rest)
@@ -167,11 +161,11 @@ class Trainer:
             self._measure = threads.submit(_compile(measure, state[0], *blanks[1:4]))
             lanes = 4 if target.device.platform == "cpu" else 64
             self._extractor = Extractor(target, network.feature_layers, lanes, self._shape.length)
-            if restored := checkpoints.restore((state, frozen.sizes)):
-                (state, sizes), progress = restored
+            if progress.steps:
+                state, sizes = checkpoints.restore((state, frozen.sizes))
                 logger.info("Resuming after step %d.", progress.steps)
             else:
-                sizes, progress = self._extractor.usual_sizes(self._shards[0].answers), Progress()
+                sizes = self._extractor.usual_sizes(self._shards[0].answers)
                 weights = (first_weights or (lambda x: network.first_weights(x, plan.seed)))(sizes)
                 weights = jax.device_put(weights, self._everywhere)
                 state = weights, jax.jit(self._optimizer.init)(weights)
@@ -183,7 +177,8 @@ class Trainer:
             rows = int(self._held.starts[-1])
             self._held_features = self._extractor.extract(self._held.answers, self._sizes, rows)
             kept = self._keep_features(step)
-        state = self._loop(step.result(), state, kept, progress, started, checkpoints)
+        with contextlib.closing(checkpoints):
+            state = self._loop(step.result(), state, kept, progress, started, checkpoints)
         accepted = self._accept_lengths(state[0])
         return Trained(network, jax.device_get(state[0]), self._sizes, progress.steps, accepted)
 
@@ -215,7 +210,7 @@ class Trainer:
         kept: list[Features],
         progress: Progress,
         started: float,
-        checkpoints: "_Checkpoints",
+        checkpoints: Checkpoints,
     ) -> Any:
         plan, before = self._plan, dataclasses.replace(progress)
         start = saved = reported = time.perf_counter()
@@ -262,7 +257,6 @@ class Trainer:
                     ", ".join(f"{length:.2f} {name}" for name, length in accepted.items()),
                 )
                 recent, anchors, reported = [], 0, time.perf_counter()
-        checkpoints.close()
         return state
 
     def _accept_lengths(self, weights: Weights) -> dict[str, float]:
@@ -307,42 +301,3 @@ def _schedule(plan: Plan, before: Progress, spent: float) -> Callable[[int, floa
         return max(by_steps, before.share + (1 - before.share) * seconds / max(left, 1e-9))
 
     return share
-
-
-class _Checkpoints:
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self._folder = folder
-        # More answers may make another token the rarest, and weights adapt to that at once.
-        self._settings = {key: value for key, value in settings.items() if key != "mask_token_id"}
-        options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        try:
-            self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
-        except OSError as error:
-            raise InputError(str(folder), f"can't be written: {error.strerror}") from error
-
-    def save(self, arrays: Any, progress: Progress) -> None:
-        """Returns once the arrays are on the host."""
-        facts = {"settings": self._settings, "progress": dataclasses.asdict(progress)}
-        items = {"arrays": ocp.args.StandardSave(arrays), "facts": ocp.args.JsonSave(facts)}
-        self._manager.save(progress.steps, args=ocp.args.Composite(**items))
-
-    def restore(self, like: Any) -> tuple[Any, Progress] | None:
-        if (step := self._manager.latest_step()) is None:
-            return None
-
-        def read(**item: Any) -> Any:
-            try:
-                return self._manager.restore(step, args=ocp.args.Composite(**item))
-            except Exception as error:  # Orbax lets TensorStore's and the system's errors through.
-                problem = f"can't be resumed from ({type(error).__name__}); delete it to start anew"
-                raise InputError(str(self._folder), problem) from error
-
-        facts = read(facts=ocp.args.JsonRestore()).facts
-        for key in sorted(self._settings.keys() | facts["settings"].keys()):
-            if (theirs := facts["settings"].get(key)) != self._settings.get(key):
-                problem = f"holds a run of another drafter, whose {key} is {theirs}"
-                raise InputError(str(self._folder), f"{problem}; choose another --output")
-        return read(arrays=ocp.args.StandardRestore(like)).arrays, Progress(**facts["progress"])
-
-    def close(self) -> None:
-        self._manager.close()
