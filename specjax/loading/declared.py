@@ -198,5 +198,5 @@ def read_declared(folder: Path) -> Declared:
             settings = {"quant_method": method} | _section(name, own)
     if not settings:
         return Declared()
-    method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
-    return _METHODS[check_choice(_field("quant_method"), method, _METHODS)](settings)
+    named = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
+    return _METHODS[check_choice(_field("quant_method"), named, _METHODS)](settings)

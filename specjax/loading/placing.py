@@ -21,7 +21,7 @@ def dense(weight: Weight) -> np.ndarray:
     return np.asarray(weight.dequantize()) if isinstance(weight, Quantized) else weight
 
 
-def _by_rows(function: Callable[..., np.ndarray], *weights: Weight) -> Weight:
+def _by_rows(function: Callable[..., Any], *weights: Weight) -> Weight:
     """Applies `function` to the weights' arrays that have a row for each of the matrix's."""
     if not isinstance(first := weights[0], Quantized):
         return function(*weights)
@@ -76,7 +76,7 @@ def put(weight: Weight, axes: Sequence[str], mesh: Mesh) -> Weight:
 
     if not isinstance(weight, Quantized):
         return jax.block_until_ready(jax.device_put(weight, sharding_of(mesh, axes)))
-    placed = _by_rows(lambda array: put_array(array, axes), weight)  # type: ignore[arg-type]
+    placed = _by_rows(lambda array: put_array(array, axes), weight)
     if weight.columns is not None:
         placed = dataclasses.replace(placed, columns=put_array(weight.columns, [None]))
     return jax.block_until_ready(placed)

@@ -178,7 +178,7 @@ def _int4(
     scales: _Scales,
     order_key: str,
     read_codes: Callable[[], np.ndarray],
-    read_zeros: Callable[[], np.ndarray] | None,
+    read_zeros: Callable[[], np.ndarray | None],
 ) -> Stored:
     """`order_key` names the tensor that gives each column's group, if there is one."""
     width = shape[1]
@@ -194,7 +194,7 @@ def _int4(
                 problem = f"must put {scales.group} columns in each group"
                 raise InputError(module.prefix + order_key, problem)
             codes = pack(_nibbles(codes).take(columns, axis=1))
-        zeros = read_zeros() if read_zeros else None
+        zeros = read_zeros()
         return Quantized(
             kind="int4",
             group=scales.group,
@@ -225,8 +225,9 @@ def _compressed_int4(module: _Module) -> Stored:
         shapes = [(_ceil(rows, 8), groups)] if packed else [scales.grid, scales.grid[:1]]
         zeros = module.take("weight_zero_point", ("int32", "int8"), *shapes)
 
-    def read_zeros() -> np.ndarray:
-        assert zeros is not None
+    def read_zeros() -> np.ndarray | None:
+        if zeros is None:
+            return None
         if zeros.dtype == "int32":
             return _nibbles(zeros.read().T).T[:rows]
         signed = zeros.read().reshape(scales.grid)
@@ -235,7 +236,7 @@ def _compressed_int4(module: _Module) -> Stored:
     def read_codes() -> np.ndarray:
         return weight.read().view(np.uint8)[:, : width // 2]
 
-    return _int4(module, (rows, width), scales, "weight_g_idx", read_codes, zeros and read_zeros)
+    return _int4(module, (rows, width), scales, "weight_g_idx", read_codes, read_zeros)
 
 
 def _input_major_int4(module: _Module) -> Stored:

@@ -1,0 +1,90 @@
+"""The most host memory that loading and converting take, beyond the weights that they leave.
+
+    python -m benchmarks.loading_memory [--layers N] [--scratch DIR]
+
+It writes a checkpoint with Qwen3-8B's widths and random weights, in shards of one layer, and runs
+each job in a process of its own. On a CPU the weights stay in host memory, and are not counted.
+The peak includes Python and JAX themselves.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors.numpy import save_file
+
+from specjax import load_model
+from specjax.loading.convert import convert
+from specjax.loading.source import locate, read_json
+
+
+def write_checkpoint(folder: Path, layers: int) -> None:
+    config = read_json(locate("qwen3-8b", weights=False) / "config.json")
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+    width, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    layer = {
+        "input_layernorm": [width],
+        "post_attention_layernorm": [width],
+        "self_attn.q_norm": [head],
+        "self_attn.k_norm": [head],
+        "self_attn.q_proj": [queries, width],
+        "self_attn.k_proj": [keys, width],
+        "self_attn.v_proj": [keys, width],
+        "self_attn.o_proj": [width, queries],
+        "mlp.gate_proj": [inner, width],
+        "mlp.up_proj": [inner, width],
+        "mlp.down_proj": [width, inner],
+    }
+    vocabulary = [config["vocab_size"], width]
+    shards = [{"model.embed_tokens": vocabulary}, {"lm_head": vocabulary, "model.norm": [width]}]
+    shards += [{f"model.layers.{i}.{k}": v for k, v in layer.items()} for i in range(layers)]
+    noise = np.random.default_rng(0).normal(0, 0.02, 2**24 + 1).astype(jnp.bfloat16)
+    for i, shard in enumerate(shards):
+        tensors = {f"{name}.weight": np.resize(noise, shape) for name, shape in shard.items()}
+        save_file(tensors, folder / f"model-{i:05}.safetensors")
+
+
+def job(source: Path, quantization: str | None, output: Path | None) -> str:
+    start, held = time.perf_counter(), 0
+    if output:
+        convert(source, output, quantization=quantization)
+    else:
+        model = load_model(source, dtype="bfloat16", quantization=quantization)
+        if model.device.platform == "cpu":
+            held = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB.
+    return f"{(peak - held) / 1e9:.2f} GB in {time.perf_counter() - start:.0f} s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--scratch", help="where to write; by default the temporary folder")
+    args = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory(dir=args.scratch) as scratch,
+        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh,
+    ):
+        source, converted = Path(scratch), Path(scratch) / "converted"
+        fresh.apply(write_checkpoint, (source, args.layers))
+        sizes = [file.stat().st_size / 1e9 for file in source.glob("*.safetensors")]
+        print(f"The checkpoint has {sum(sizes):.2f} GB, and its largest shard {max(sizes):.2f} GB.")
+        for name, settings in {
+            "load": (source, None, None),
+            "load, quantizing to fp8": (source, "fp8", None),
+            "convert to fp8": (source, "fp8", converted),
+            "load the converted": (converted, None, None),
+        }.items():
+            print(f"{name}: {fresh.apply(job, settings)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
