@@ -23,7 +23,7 @@ from specjax.loading.drafter_config import (
     named_kind,
 )
 from specjax.loading.drafter_names import MIMO_PREFIX
-from specjax.loading.drafter_weights import load_network, read_token_ids
+from specjax.loading.drafter_weights import load_network, pad_markov_rank, read_token_ids
 from specjax.loading.model import EMBEDDING, build_model
 from specjax.loading.options import EngineOptions
 from specjax.loading.source import locate, parse_object, read_json
@@ -130,6 +130,8 @@ class _Builder:
         model = load_network(config, tensors, target, where=str(folder), first_layer=first_layer)
         drafter: Drafter
         if isinstance(model, BlockModel):
+            if target.kernels.name == "hopper":
+                pad_markov_rank(model)
             drafter = BlockDrafter(model, target, shape, ids, _shortlist(model.config, shape))
         else:
             drafter = ShiftedDrafter(model, target, shape, ids)

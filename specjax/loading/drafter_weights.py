@@ -43,8 +43,6 @@ def load_network(
     else:
         _fill(model, tensors, target, where, first_layer)
         _drop_copies(model.vocabulary, target)
-    if isinstance(model, BlockModel) and target.kernels.name == "hopper":
-        _pad_rank(model)
     return model
 
 
@@ -71,8 +69,8 @@ def _fill(
     )
 
 
-def _pad_rank(model: BlockModel) -> None:
-    """Or the product would copy its table into whole tiles at every call."""
+def pad_markov_rank(model: BlockModel) -> None:
+    """The Hopper product would otherwise copy the table into whole tiles at every call."""
     for table in (model.markov_in, model.markov_out):
         if table is not None and (extra := -table.shape[1] % 64):
             table.set_value(jnp.pad(table[...], ((0, 0), (0, extra))))
