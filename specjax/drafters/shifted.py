@@ -80,7 +80,8 @@ class ShiftedDrafter(LearnedDrafter[ShiftedModel]):
 
         root = state.root[context.slots]
         first = children(pad_rows(self.kernels, root[:, :1]), 1, 0)
-        return grow(self.shape, first, extend, (root[:, 1:], None), self.deepest(context))
+        start: _Carry = root[:, 1:], None
+        return grow(self.shape, first, extend, start, self.deepest(context))
 
     def _run(
         self,

@@ -86,8 +86,8 @@ def _drop_copies(vocabulary: Vocabulary, target: Decoder) -> None:
     """Many checkpoints repeat the target's embedding and head, which can take gigabytes."""
 
     def same(ours: nnx.Param | None, theirs: nnx.Param) -> bool:
-        pair = None if ours is None else ours.get_value(), theirs.get_value()
-        return all(isinstance(x, jax.Array) for x in pair) and bool(jnp.array_equal(*pair))
+        a, b = None if ours is None else ours.get_value(), theirs.get_value()
+        return isinstance(a, jax.Array) and isinstance(b, jax.Array) and bool(jnp.array_equal(a, b))
 
     if same(vocabulary.embedding, target.embedding):
         vocabulary.embedding = None

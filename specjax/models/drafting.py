@@ -93,9 +93,11 @@ class Vocabulary(nnx.Module):
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """The target's ids [rows] -> [rows, width]"""
+        assert self.embedding is not None
         return jnp.take(self.embedding[...], tokens, axis=0, mode="clip")
 
     def logits(self, kernels: Kernels, hidden: jax.Array) -> jax.Array:
         """[rows, width] -> float32 [rows, head_size]"""
+        assert self.head is not None
         logits = kernels.matmul(hidden, self.head.get_value(), out_dtype=jnp.float32)
         return logits[:, : self.head_size]
