@@ -102,11 +102,11 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
     return SamplingParams(**given)
 
 
-def as_prompt(engine: Engine, text: str) -> Prompt:
-    """A user's message if the model has a chat template, and otherwise the plain text."""
-    if text and engine.tokenizer and engine.tokenizer.chat_template:
-        return [{"role": "user", "content": text}]
-    return text
+def as_prompt(engine: Engine, given: Prompt) -> Prompt:
+    """Text becomes a user's message, if the model has a chat template."""
+    if given and isinstance(given, str) and engine.tokenizer and engine.tokenizer.chat_template:
+        return [{"role": "user", "content": given}]
+    return given
 
 
 def find_serving() -> None:

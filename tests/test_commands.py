@@ -36,9 +36,12 @@ def test_generate_reads_standard_input_and_streams(capsys, monkeypatch):
     )
 
 
-def test_send_one_prints_both_speeds_and_the_verdict(capsys):
-    assert main(["eval", "send-one", "--prompt", "fox", "--max-new-tokens", "9", *FLAGS]) == 0
-    out = capsys.readouterr().out
+def test_send_one_prints_both_speeds_and_the_verdict(capsys, tmp_path):
+    (file := tmp_path / "prompts.csv").write_text("id;prompt\n1;fox")
+    assert main(["eval", "send-one", "--prompts", str(file), "--max-new-tokens", "9", *FLAGS]) == 0
+    out, tokenizer = capsys.readouterr().out, load_tokenizer(TINY)
+    prompt = tokenizer.encode_chat([{"role": "user", "content": "fox"}])
+    assert out.startswith(tokenizer.decode(oracle.decode(prompt, GREEDY).token_ids[:9]))
     for part in (
         "Latency (s)",
         "Acc Length",
@@ -48,6 +51,25 @@ def test_send_one_prints_both_speeds_and_the_verdict(capsys):
         "identical: yes",
     ):
         assert part in out
+
+
+def test_accept_reports_each_category_and_draws_a_chart(capsys, tmp_path):
+    texts = {"loop": ["a b a b a b a b", "no no no no no"], "$x_$ [b]": ["fox"]}
+    lines = [json.dumps({"category": k, "turns": [x, "more"]}) for k in texts for x in texts[k]]
+    (tmp_path / "chat.jsonl").write_text("\n".join(lines))
+    (tmp_path / "sums.txt").write_text("1 + 1")
+    flags = "--prompts", str(tmp_path / "chat.jsonl"), str(tmp_path / "sums.txt"), "--ignore-eos"
+    flags += "--max-new-tokens", "64", "--plot", str(tmp_path / "chart.svg")
+    report = run_json(capsys, "eval", "accept", *flags)
+    rows = report["results"]
+    names = {"chat/loop": 2, "chat/$x_$ [b]": 1, "chat": 3, "sums": 1}
+    assert {row["category"]: row["prompts"] for row in rows} == names
+    assert report["identical"]
+    assert rows[2]["accept_length"] > 1
+    for row in rows:  # The two come from different counters.
+        assert row["accept_length"] == pytest.approx(1 + sum(row["acceptance_by_depth"]))
+        assert row["tokens"] == 64 * row["prompts"]
+    assert "chat/$x_$ [b]" in (tmp_path / "chart.svg").read_text()
 
 
 def test_parity_passes_with_long_accepted_paths(capsys):

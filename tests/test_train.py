@@ -70,16 +70,16 @@ def test_training_computes_the_logits_of_the_exported_drafter(target, algorithm,
     # The same sequence, packed after another that it must not see.
     tokens = np.array([random_prompt(1, 17), [*prompt, first.tokens[0, 0], *tree.tokens[0, 1:]]])
     shard, places = batches.Shard([answer_of(row, 13) for row in tokens]), np.arange(34)[None]
-    batch = shard.pack(places, places, slice(DEPTH, DEPTH + 1))
+    batch = shard.pack(places, places, slice(DEPTH - 1, DEPTH + 1))
     taps = np.stack(taps_of(target, tokens), axis=2)[:, :, -len(sizes) :] / sizes
     features = Features(taps.reshape(1, 34, -1), np.ones((1, 34, len(sizes))))
     frozen = Frozen(target.embedding[...], jnp.asarray(network.head), sizes)
     logits, confidence = jax.jit(draft_logits, static_argnums=0)(
         network, weights, frozen, features, batch, np.arange(VOCAB)
     )
-    beliefs = jax.nn.log_softmax(logits).max(axis=-1)
-    beliefs += 0 if confidence is None else jax.nn.log_sigmoid(confidence)
-    assert logits[0, 0].argmax(axis=-1).tolist() == tree.tokens[0, 1:].tolist()
+    beliefs = jax.nn.log_softmax(logits[0, 1]).max(axis=-1)
+    beliefs += 0 if confidence is None else jax.nn.log_sigmoid(confidence[0, 1])
+    assert logits[0, 1].argmax(axis=-1).tolist() == tree.tokens[0, 1:].tolist()
     np.testing.assert_allclose(np.cumsum(beliefs), tree.scores[0, 1:], atol=1e-3)
 
     again = export.read_drafter(tmp_path / "drafter", network, target)(sizes)

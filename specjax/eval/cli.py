@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from specjax import commands
-from specjax.eval import kernels, parity, round_cost, send_one, throughput
+from specjax.eval import accept, kernels, parity, round_cost, send_one, throughput
 from specjax.eval.report import show
 
 _COMMANDS = {
     "send-one": send_one,
     "parity": parity,
+    "accept": accept,
     "round-cost": round_cost,
     "kernels": kernels,
     "throughput": throughput,
@@ -21,6 +22,8 @@ _COMMANDS = {
 def _run(module: ModuleType, args: argparse.Namespace) -> int:
     report = module.measure(args)
     show(report, args)
+    if hasattr(module, "afterwards"):
+        module.afterwards(args, report)
     return int(report.failed)
 
 

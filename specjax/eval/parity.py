@@ -11,7 +11,6 @@ from typing import Any
 
 from specjax import Engine, Result, SamplingParams, commands
 from specjax.engine.output import accept_length
-from specjax.errors import check_int
 from specjax.eval import prompts as default_prompts
 from specjax.eval.compare import Difference, first_difference, tolerance
 from specjax.eval.replay import ReplayDrafter
@@ -19,8 +18,10 @@ from specjax.eval.report import Report, engine_facts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", action="append", help="may be repeated; default: built-in ones")
-    parser.add_argument("--num-prompts", type=int, default=4, help="how many built-in prompts")
+    own = parser.add_mutually_exclusive_group()
+    own.add_argument("--prompt", action="append", help="may be repeated")
+    default_prompts.add_file_flag(own, "default: built-in ones")
+    parser.add_argument("--num-prompts", type=int, help="default: all in the files, or 4 built in")
     commands.add_sampling_flags(parser, max_new_tokens=64, temperature=0.8, seed=0)
     commands.add_engine_flags(parser)
 
@@ -54,13 +55,15 @@ def _notes(rows: Sequence[dict[str, Any]], allowed: float) -> list[str]:
 
 def measure(args: argparse.Namespace) -> Report:
     base = dataclasses.replace(commands.sampling_params(args), logprobs=True)
-    count = len(args.prompt) if args.prompt else check_int("num_prompts", args.num_prompts, 1)
+    read = default_prompts.spread(default_prompts.read_files(args), args.num_prompts)
+    count = len(args.prompt or read) or args.num_prompts or 4
     params: list[SamplingParams] = [
         dataclasses.replace(base, temperature=base.temperature * (i >= count), seed=args.seed + i)
         for i in range(2 * count)
     ]
     with Engine(**commands.engine_options(args)) as engine:
         given = [default_prompts.encode(engine, text) for text in args.prompt or ()]
+        given += [default_prompts.from_file(engine, prompt) for prompt in read]
         prompts = 2 * (given or default_prompts.built_in(engine, count))
         runs = {type(engine.drafter).__name__: engine.generate(prompts, params)}
     with engine.sibling(speculative_algorithm="NONE") as other:

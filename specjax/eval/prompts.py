@@ -1,12 +1,16 @@
-"""The prompts that commands use when given none."""
+"""The prompts of commands: from files, or built in."""
 
+import argparse
 from collections.abc import Sequence
 
 import numpy as np
 
-from specjax import Engine
+from specjax import Engine, InputError
 from specjax.commands import as_prompt
 from specjax.engine.prompts import token_ids
+from specjax.errors import check_int
+from specjax.loading.prompt_file import FilePrompt, read_prompts
+from specjax.step.request import checked_prompt
 
 EDITING = (
     "Fix the spelling in this text:\n\nThe commitee met on Wendesday to review the budget for the "
@@ -26,6 +30,30 @@ VARIED = (
     "Explain what a hash table is to someone who has never written a program.",
     "Give me three tips for baking bread at home.",
 )
+
+
+def add_file_flag(parser: argparse._ActionsContainer, text: str) -> None:
+    text = f"text, JSON, JSON Lines or CSV; {text}"
+    parser.add_argument("--prompts", nargs="+", action="extend", metavar="FILE", help=text)
+
+
+def read_files(args: argparse.Namespace) -> list[FilePrompt]:
+    return [prompt for file in args.prompts or () for prompt in read_prompts(file)]
+
+
+def spread(given: list[FilePrompt], count: int | None) -> list[FilePrompt]:
+    """At most `count`, evenly spaced, since files are often sorted by category."""
+    if count is None or check_int("num_prompts", count, 1) >= len(given):
+        return given
+    return [given[i * len(given) // count] for i in range(count)]
+
+
+def from_file(engine: Engine, prompt: FilePrompt) -> list[int]:
+    try:
+        ids = token_ids(as_prompt(engine, prompt.content), engine.tokenizer)
+        return checked_prompt(ids, engine.model.config, engine.context_length)
+    except InputError as error:
+        raise InputError(prompt.place, str(error)) from error
 
 
 def random_prompts(engine: Engine, lengths: Sequence[int]) -> list[list[int]]:

@@ -25,7 +25,9 @@ HEADINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", help="default: a paragraph to correct")
+    own = parser.add_mutually_exclusive_group()
+    own.add_argument("--prompt", help="default: a paragraph to correct")
+    prompts.add_file_flag(own, "the first is sent")
     parser.add_argument("--stream", action="store_true", help="the answer always streams")
     targets.add_server_flags(parser)
     commands.add_sampling_flags(parser, max_new_tokens=128, temperature=0.0, seed=0)
@@ -55,8 +57,9 @@ def _timed(
 
 async def _ask_server(args: argparse.Namespace) -> Report:
     params = commands.sampling_params(args)
+    prompt = read[0].content if (read := prompts.read_files(args)) else args.prompt
     async with targets.connect(args) as target:
-        timing = await targets.timed(target, args.prompt or prompts.EDITING, params, not args.json)
+        timing = await targets.timed(target, prompt or prompts.EDITING, params, not args.json)
     if not args.json:
         print()
     row = dataclasses.asdict(timing) | {"tokens_per_s": timing.tokens / timing.latency_s}
@@ -70,9 +73,9 @@ async def _ask_server(args: argparse.Namespace) -> Report:
 def measure(args: argparse.Namespace) -> Report:
     if targets.names_a_server(args):
         return asyncio.run(_ask_server(args))
-    params = commands.sampling_params(args)
+    params, read = commands.sampling_params(args), prompts.read_files(args)
     with Engine(**commands.engine_options(args, max_running_requests=1)) as engine:
-        prompt = prompts.built_in(engine, 1)[0]
+        prompt = prompts.from_file(engine, read[0]) if read else prompts.built_in(engine, 1)[0]
         if args.prompt is not None:
             prompt = prompts.encode(engine, args.prompt)
         result, speculative_row = _timed(engine, prompt, params, echo=not args.json)

@@ -10,9 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from specjax import Engine, EngineError, InputError, SamplingParams, commands
+from specjax.engine.prompts import Prompt
 from specjax.eval.report import engine_facts
-
-type Prompt = str | list[int]  # Text goes as a user's message if the model has a chat template.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +25,8 @@ class Piece:
 
 @dataclasses.dataclass(frozen=True)
 class Target:
+    """Text goes as a user's message if the model has a chat template."""
+
     stream: Callable[[Prompt, SamplingParams], AsyncIterator[Piece]]
     facts: dict[str, Any]
 
@@ -50,10 +51,16 @@ def _changed(params: SamplingParams) -> dict[str, Any]:
     return {k: v for k, v in vars(params).items() if v != usual[k] or k in always}
 
 
+def _messages(prompt: Prompt) -> list[Any]:
+    """Text as a user's message, or the conversation that it is. Token ids make none."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    return [{"role": x["role"], "content": x["content"]} for x in prompt if isinstance(x, dict)]
+
+
 def of_engine(engine: Engine) -> Target:
     async def stream(prompt: Prompt, params: SamplingParams) -> AsyncIterator[Piece]:
-        given = commands.as_prompt(engine, prompt) if isinstance(prompt, str) else prompt
-        async for delta in engine.stream_async([given], params):
+        async for delta in engine.stream_async([commands.as_prompt(engine, prompt)], params):
             if result := delta.result:
                 yield Piece(delta.text, len(result.token_ids), result.accept_length)
             else:
@@ -77,8 +84,11 @@ async def _over_grpc(address: str, key: str | None) -> AsyncIterator[Target]:
     from specjax_serving import client
 
     async def stream(prompt: Prompt, params: SamplingParams) -> AsyncIterator[Piece]:
-        chatting = isinstance(prompt, str) and model.has_chat_template
-        given = client.chat([{"role": "user", "content": str(prompt)}]) if chatting else prompt
+        given: Any = prompt
+        if (messages := _messages(prompt)) and (
+            model.has_chat_template or not isinstance(prompt, str)
+        ):
+            given = client.chat(messages)
         sampling = _changed(params)
         if "seed" in sampling:
             sampling["seed"] %= 2**64
@@ -109,12 +119,13 @@ async def _over_http(url: str, key: str | None) -> AsyncIterator[Target]:
         return response
 
     async def post(prompt: Prompt, body: dict[str, Any]) -> aiohttp.ClientResponse:
-        if isinstance(prompt, str):
-            messages = [{"role": "user", "content": prompt}]
+        if messages := _messages(prompt):
             response = await session.post(
                 f"{url}/chat/completions", json=body | {"messages": messages}
             )
-            if response.ok or "no chat template" not in await response.text():
+            if response.ok or not isinstance(prompt, str):
+                return response
+            if "no chat template" not in await response.text():
                 return response
         return await session.post(f"{url}/completions", json=body | {"prompt": prompt})
 

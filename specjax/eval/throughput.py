@@ -1,21 +1,25 @@
 """Measures tokens a second and latency by concurrency, in process or against a server.
 
-Prompts are random token ids, and each answer runs to its full length. To compare two targets, give
-both one --prompt-seed; a server that has seen those prompts will have them cached.
+Without --prompts, they are random token ids, and each answer runs to its full length. To compare
+two targets, give both one --prompt-seed; a server that has seen those prompts will have them cached.
 """
 
 import argparse
 import asyncio
 import dataclasses
+import itertools
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from specjax import SamplingParams, commands
+from specjax.engine.prompts import Prompt
 from specjax.errors import check_int
 from specjax.eval import targets
+from specjax.eval.prompts import add_file_flag, read_files
 from specjax.eval.report import Report
 
 _TOKEN_IDS = 10, 250  # Ordinary tokens in any vocabulary.
@@ -26,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--num-prompts", type=int, help="for each level; default: 2 a client, at least 4"
     )
+    add_file_flag(parser, "taken in turn, and again from the start if they run out")
     parser.add_argument("--input-len", type=int, default=128, help="tokens in each prompt")
     parser.add_argument(
         "--shared-prefix", type=int, default=0, help="of those, the ones that all share"
@@ -54,7 +59,7 @@ def _prompts(args: argparse.Namespace, salt: int, count: int) -> list[list[int]]
 
 
 async def _run(
-    target: targets.Target, prompts: list[list[int]], params: SamplingParams, clients: int
+    target: targets.Target, prompts: Sequence[Prompt], params: SamplingParams, clients: int
 ) -> dict[str, Any]:
     waiting = iter(prompts)
 
@@ -82,14 +87,19 @@ async def _run(
     return row
 
 
-async def measure_target(target: targets.Target, args: argparse.Namespace) -> list[dict[str, Any]]:
+async def measure_target(
+    target: targets.Target, args: argparse.Namespace, given: Sequence[Prompt] = ()
+) -> list[dict[str, Any]]:
     params, rows = commands.sampling_params(args), []
-    params = dataclasses.replace(params, ignore_eos=not params.constrained)
+    if not given:
+        params = dataclasses.replace(params, ignore_eos=not params.constrained)
+    endless = itertools.cycle(given)
     brief = dataclasses.replace(params, max_new_tokens=8, min_new_tokens=0)
     for clients in args.concurrency:
         # Warms connections, executables and any shared prefix, with prompts of its own.
         await _run(target, _prompts(args, 2 * clients + 1, clients), brief, clients)
-        prompts = _prompts(args, 2 * clients, args.num_prompts or max(4, 2 * clients))
+        count = args.num_prompts or max(4, 2 * clients)
+        prompts = list(itertools.islice(endless, count)) or _prompts(args, 2 * clients, count)
         rows.append(await _run(target, prompts, params, clients))
     return rows
 
@@ -99,8 +109,9 @@ async def _measure(args: argparse.Namespace) -> Report:
     check_int("concurrency", min(args.concurrency), 1)
     if args.num_prompts is not None:
         check_int("num_prompts", args.num_prompts, 1)
+    given = [prompt.content for prompt in read_files(args)]
     async with targets.connect(args) as target:
-        rows = await measure_target(target, args)
+        rows = await measure_target(target, args, given)
     return Report(
         headings={
             "concurrency": "Concurrency",

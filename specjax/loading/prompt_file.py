@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _KEYS = ("messages", "conversations", "turns", "prompt", "question", "instruction", "text")
 _LISTED_KEYS = ", ".join(_KEYS)
+_JSON = (".json", ".jsonl", ".ndjson")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _SPACE = re.compile(r"[\s\ufeff]*")  # Joining files leaves their byte-order marks inside.
 
@@ -93,14 +94,23 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     return None
 
 
+def _unpadded(lines: list[str]) -> Iterator[str]:
+    """The strict reader takes spaces after a closing quote for a fault."""
+    quotes = 0
+    for line in lines:
+        quotes += line.count('"')
+        yield line if quotes % 2 else line.rstrip(" \n") + "\n"
+
+
 def _csv_entries(file: Path, text: str) -> _Entries:
     lines = io.StringIO(text).readlines()
     if not (header := _header(lines)):
         raise InputError(str(file), f"needs a header with one of these columns: {_LISTED_KEYS}")
     above, delimiter, names = header
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    body = (line.rstrip(" \n") + "\n" if line.rstrip().endswith('"') else line for line in lines)
-    rows = csv.reader(list(body)[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = csv.reader(
+        _unpadded(lines[above:]), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     while True:
         place = f"{file}, line {above + rows.line_num + 1}"
         try:
@@ -125,12 +135,21 @@ def _cell(name: str, cell: str) -> Any:
         return {}  # Refused as no prompt, with its line.
 
 
+def _guess_suffix(line: str) -> str:
+    """From the first line. Prose may start with a bracket too, or have "text" between commas."""
+    if line in ("[", "{") or re.fullmatch(r'\{\s*".*|\[\s*[\[{"].*[\],}]', line):
+        return ".json"
+    names = header[2] if (header := _header([line])) else []
+    return ".csv" if names and all(re.fullmatch(r"[\w.#-]*", name) for name in names) else ".txt"
+
+
 def _entries(file: Path, text: str) -> _Entries:
-    suffix = file.suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*[\[{"])', text):
+    suffix, lines = file.suffix.lower(), text.split("\n")
+    if suffix not in (*_JSON, ".csv", ".tsv"):
+        suffix = _guess_suffix(text.lstrip().partition("\n")[0].strip())
+    if suffix in _JSON:
         return _json_entries(file, text)
-    lines = text.split("\n")
-    if suffix in (".csv", ".tsv") or _header([line for line in lines if line.strip()][:1]):
+    if suffix != ".txt":
         return _csv_entries(file, text)
     stripped = (line.lstrip("\ufeff").strip() for line in lines)
     return ((f"{file}, line {i}", line) for i, line in enumerate(stripped, 1) if line)

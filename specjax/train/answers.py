@@ -80,10 +80,7 @@ class Limits:
 class _Jobs:
     def __init__(self, engine: Engine, recipe: Recipe) -> None:
         self._recipe, self._eos = recipe, engine.model.config.eos_token_ids
-        self._tokenizer = engine.tokenizer
-        self._encode = functools.cache(
-            lambda text: token_ids(as_prompt(engine, text), engine.tokenizer)
-        )
+        self._encode = lambda given: token_ids(as_prompt(engine, given), engine.tokenizer)
         # What the chat template puts after a user's words.
         a, b = self._encode("a")[::-1], self._encode("1")[::-1]
         self._closing = a[: next(i for i in range(len(a)) if a[i] != b[i])][::-1]
@@ -100,10 +97,10 @@ class _Jobs:
         else:
             sample, which = divmod(entry - recipe.self_prompts, len(recipe.prompts))
             name, prompt = recipe.prompts[which]
-            text = prompt.content
-            start = (
-                self._encode(text) if isinstance(text, str) else token_ids(text, self._tokenizer)
-            )
+            try:
+                start = self._encode(prompt.content)
+            except InputError as error:
+                raise InputError(prompt.place, str(error)) from error
             temperature = recipe.temperature * (sample > 0)
             make = functools.partial(self._answer, source=name, temperature=temperature)
         if len(start) + len(self._closing) + 2 >= recipe.context_length:

@@ -1,8 +1,10 @@
 """Distils a drafter from the model's own answers. Run it again to resume."""
 
 import argparse
+import bisect
 import dataclasses
 import functools
+import itertools
 import math
 import shlex
 import time
@@ -56,9 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-running-requests", type=int, help="default: up to 1,024, and on a CPU 32")
     add("--generate-minutes", type=float, help="start no answer later; default: half of --minutes")
-    add(
-        "--generate-tokens", type=int, help="start no answer after so many tokens, prompts included"
-    )
+    add("--data-tokens", type=int, help="generate and use only so many, prompts included")
     add("--generate-only", action="store_true", help="stop before training")
     add("--answers", nargs="+", metavar="DIR", help="stored answers; new ones go to the last")
 
@@ -85,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     args.algorithm = check_choice("algorithm", args.algorithm, ALGORITHMS)
-    counts = ["samples", "max_new_tokens", "max_running_requests", "generate_tokens", "layers"]
+    counts = ["samples", "max_new_tokens", "max_running_requests", "data_tokens", "layers"]
     counts += ["heads", "kv_heads", "mlp_width", "markov_rank", "steps", "batch_size"]
     lowest = dict.fromkeys(counts, 1) | {"seed": 0, "self_prompts": 0, "context_length": 8}
     for name, low in lowest.items():
@@ -163,7 +163,7 @@ def _generate(
     )
     minutes = args.generate_minutes or (args.minutes or math.inf) / (1 if args.generate_only else 2)
     batch = args.max_running_requests or (32 if engine.model.device.platform == "cpu" else 1024)
-    limits = answers.Limits(batch, 60 * minutes, args.generate_tokens or math.inf)
+    limits = answers.Limits(batch, 60 * minutes, args.data_tokens or math.inf)
     answers.generate_answers(engine, recipe, folder, command, limits)
 
 
@@ -194,6 +194,8 @@ def _train(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         print(f"Wrote {folders[-1]}.")
         return
     found, made_by = answers.read_answers(engine, folders)
+    totals = itertools.accumulate(len(answer.tokens) for answer in found)
+    found = found[: bisect.bisect(list(totals), args.data_tokens or math.inf)]
 
     plan = fit.Plan(
         steps=args.steps or (None if args.minutes else _USUAL_STEPS),

@@ -4,10 +4,12 @@ The networks are the engine's own. Only attention is written anew: dense, and wi
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.backends import REFERENCE
@@ -17,6 +19,8 @@ from specjax.models.block import BlockModel
 from specjax.models.config import ModelConfig
 from specjax.models.shifted import ShiftedModel
 from specjax.train.batches import Packed
+
+_ANCHORS_A_PRODUCT = 8
 
 type _KeysValues = tuple[jax.Array, jax.Array]  # Each [..., kv_heads, head_dim].
 
@@ -70,19 +74,29 @@ def _attend(
     q is [rows, anchors, queries, ...], `context` [rows, length, ...], `visible` [rows, anchors,
     length] and `own` [rows, anchors, keys, ...].
     """
-    far = jnp.einsum("baqhgd,bshd->bhaqgs", q, context[0])
-    far = jnp.where(visible[:, None, :, None, None], far, -jnp.inf)
-    # Products this small run faster as sums than as a batch of matrices.
-    keys, values = (x[:, :, None, :, :, None].astype(jnp.float32) for x in own)
-    near = (q[:, :, :, None] * keys).sum(axis=-1)  # [rows, anchors, queries, keys, kv_heads, group]
+    rows, anchors, queries, kv_heads, group, head_dim = q.shape
+    # One anchor's own products are too small to run well, so a few share one, under a mask.
+    together = math.gcd(anchors, _ANCHORS_A_PRODUCT)
+    itself = np.eye(together, dtype=bool).repeat(own[0].shape[2], axis=1)
 
-    top = jnp.maximum(jnp.moveaxis(far.max(axis=-1), 1, 3), near.max(axis=3).astype(q.dtype))
-    top = jax.lax.stop_gradient(top)
-    far = jnp.exp(far - jnp.moveaxis(top, 3, 1)[..., None])
-    near = jnp.exp(near - top[:, :, :, None])
-    total = jnp.moveaxis(far.sum(axis=-1, dtype=jnp.float32), 1, 3) + near.sum(axis=3)
-    out = jnp.einsum("bhaqgs,bshd->baqhgd", far, context[1]) + (near[..., None] * values).sum(3)
-    out = (out / total[..., None]).astype(q.dtype)
+    def in_groups(x: jax.Array, groups: int) -> jax.Array:
+        """[rows, kv_heads, ..., n] -> [rows, kv_heads, groups, the rest, n]"""
+        return x.reshape(rows, kv_heads, groups, -1, x.shape[-1])
+
+    q, parts = jnp.moveaxis(q, 3, 1), []
+    for kv, seen, groups in ((context, visible[:, None], 1), (own, itself, anchors // together)):
+        keys, values = (in_groups(jnp.moveaxis(x, -2, 1), groups) for x in kv)
+        scores = in_groups(q, groups) @ keys.mT
+        hidden = jnp.where(seen, 0, -jnp.inf).astype(q.dtype)[..., None, :, None, :]
+        scores = scores.reshape(*scores.shape[:3], -1, queries * group, keys.shape[3]) + hidden
+        # Columns of ones make the product sum the weights too, which spares a pass over them.
+        values = jnp.pad(values, [(0, 0)] * 4 + [(0, 8)], constant_values=1)
+        parts.append((in_groups(scores, 1), values, groups))
+
+    top = jax.lax.stop_gradient(jnp.maximum(*(x.max(axis=-1, keepdims=True) for x, *_ in parts)))
+    far, near = (in_groups(in_groups(jnp.exp(x - top), n) @ values, 1) for x, values, n in parts)
+    out, total = jnp.split(far + near, [head_dim], axis=-1)
+    out = jnp.moveaxis((out / total[..., :1]).reshape(q.shape), 1, 3)
     return out.reshape(-1, weights.out.shape[1]) @ weights.out[...].T
 
 

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax import CacheLayout, Drafter, EngineError, SamplingParams
+from specjax import CacheLayout, Drafter, EngineError
 from specjax.engine.compiling import compile_all
 from specjax.layers.sharding import sharding_of
 from specjax.models.decoder import Decoder
-from specjax.step.cache import Batch, Cache, new_cache, new_slot
+from specjax.step.cache import Batch, Cache, idle_slot, new_cache
 from specjax.step.prefill import prefill_chunk
 from specjax.step.round import propose, verify
 
@@ -37,6 +37,15 @@ class Request:
 
 # Yields requests, is sent each one's whole sequence, and returns what it has made of them.
 type Job[T] = Generator[Request, list[int], T]
+
+
+def _idle_cache(model: Decoder, layout: CacheLayout) -> Cache:
+    """Every request stops at the same tokens, so admission needn't send them."""
+    cache = new_cache(model, Drafter(), layout)
+    stops = idle_slot(model.config, layout).sampling.stops
+    sampling = dataclasses.replace(cache.slots.sampling, stops=np.tile(stops, (layout.slots, 1)))
+    slots = dataclasses.replace(cache.slots, sampling=sampling)
+    return dataclasses.replace(cache, slots=jax.device_put(slots, sharding_of(model.mesh, ())))
 
 
 def _admit(cache: Cache, new: dict[str, jax.Array]) -> Cache:
@@ -75,17 +84,7 @@ class BulkDecoder:
         self._layout, self._eos = layout, model.config.eos_token_ids
         self._pages = np.asarray(Batch.whole(layout).page_table)
         self._group = min(64, -(-layout.slots // 8))  # Requests in a prefill.
-        everywhere = sharding_of(model.mesh, ())
-
-        def idle_cache() -> Cache:
-            cache = new_cache(model, Drafter(), layout)
-            idle = new_slot(model.config, layout, SamplingParams(), [], prompt_length=0, limit=0)
-            stops = jnp.broadcast_to(idle.sampling.stops, cache.slots.sampling.stops.shape)
-            sampling = dataclasses.replace(cache.slots.sampling, stops=stops)
-            slots = jax.device_put(dataclasses.replace(cache.slots, sampling=sampling), everywhere)
-            return dataclasses.replace(cache, slots=slots)
-
-        self._cache = idle_cache()
+        self._cache = _idle_cache(model, layout)
         self._weights, structure = jax.tree.flatten(model)
         shardings = jax.tree.map(lambda x: x.sharding, self._cache)
 
