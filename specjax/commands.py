@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib.util
+import io
 import logging
 import os
 import sys
@@ -120,6 +121,8 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     logging.basicConfig(format="%(message)s")
     for package in ("specjax", "specjax_serving"):
         logging.getLogger(package).setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every letter.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = parser.parse_args(argv)
     try:
         return args.run(args) or 0

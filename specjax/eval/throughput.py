@@ -1,7 +1,7 @@
 """Measures tokens a second and latency by concurrency, in process or against a server.
 
 Without --prompts, they are random token ids, and each answer runs to its full length. To compare
-two targets, give both one --prompt-seed; a server that has seen those prompts will have them cached.
+two targets, give both one --prompt-seed; a server that has seen those prompts has them cached.
 """
 
 import argparse

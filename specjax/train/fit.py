@@ -36,6 +36,7 @@ _HELD_OUT = 256
 _CANDIDATES = 8192
 _LONGEST_GAP = 8192
 _STEPS_AHEAD = 4  # Enough to keep the device busy, and few enough to trust the clock.
+_RISING_STEPS = 150
 _REPORTS = 10
 
 
@@ -74,9 +75,10 @@ def hold_out(answers: Sequence[Answer]) -> tuple[list[Answer], list[Answer]]:
     return rest, held
 
 
-def rate_at(share: float) -> float:
+def _rate_at(progress: Progress) -> float:
     """A short rise, a plateau, and a long straight fall to nothing."""
-    return min(0.02 + share / 0.02, 1.0, (1 - share) / 0.8)
+    rise = max((progress.steps + 1) / _RISING_STEPS, progress.share / 0.1)
+    return min(rise, 1.0, (1 - progress.share) / 0.8)
 
 
 def _compile(function: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -229,7 +231,7 @@ class Trainer:
                 loaded = number
             assert features is not None
             candidates = self._candidates.draw(batch.tokens, plan.seed, progress.steps)
-            rate = np.float32(plan.learning_rate * rate_at(progress.share))
+            rate = np.float32(plan.learning_rate * _rate_at(progress))
             state, value = step(state, self._frozen, features.take(places), batch, candidates, rate)
             losses.append(value)
             anchors += np.count_nonzero(batch.following)
