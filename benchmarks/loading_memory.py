@@ -3,8 +3,9 @@
     python -m benchmarks.loading_memory [--layers N] [--scratch DIR]
 
 It writes a checkpoint with Qwen3-8B's widths and random weights, in shards of one layer, and runs
-each job in a process of its own. On a CPU the weights stay in host memory, and are not counted.
-The peak includes Python and JAX themselves.
+each job in a process of its own. On a CPU the weights stay in host memory, and are not counted,
+which can hide an early peak: "read" shows it, by dropping each tensor as an accelerator's host
+does. The peak includes Python and JAX themselves.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import multiprocessing
 import resource
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -23,6 +26,7 @@ from safetensors.numpy import save_file
 from specjax import load_model
 from specjax.loading.convert import convert
 from specjax.loading.source import locate, read_json
+from specjax.loading.tensors import open_tensors
 
 
 def write_checkpoint(folder: Path, layers: int) -> None:
@@ -52,14 +56,20 @@ def write_checkpoint(folder: Path, layers: int) -> None:
         save_file(tensors, folder / f"model-{i:05}.safetensors")
 
 
-def job(source: Path, quantization: str | None, output: Path | None) -> str:
-    start, held = time.perf_counter(), 0
-    if output:
-        convert(source, output, quantization=quantization)
-    else:
-        model = load_model(source, dtype="bfloat16", quantization=quantization)
-        if model.device.platform == "cpu":
-            held = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+def read(source: Path) -> None:
+    for tensor in open_tensors(source).values():
+        tensor.read()
+
+
+def load(source: Path, quantization: str | None = None) -> int:
+    """Returns the bytes of host memory that the weights hold."""
+    model = load_model(source, dtype="bfloat16", quantization=quantization)
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(model)) * (model.device.platform == "cpu")
+
+
+def measured(job: Callable[[], int | None]) -> str:
+    start = time.perf_counter()
+    held = job() or 0
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB.
     return f"{(peak - held) / 1e9:.2f} GB in {time.perf_counter() - start:.0f} s"
 
@@ -77,13 +87,15 @@ def main() -> None:
         fresh.apply(write_checkpoint, (source, args.layers))
         sizes = [file.stat().st_size / 1e9 for file in source.glob("*.safetensors")]
         print(f"The checkpoint has {sum(sizes):.2f} GB, and its largest shard {max(sizes):.2f} GB.")
-        for name, settings in {
-            "load": (source, None, None),
-            "load, quantizing to fp8": (source, "fp8", None),
-            "convert to fp8": (source, "fp8", converted),
-            "load the converted": (converted, None, None),
+        for name, job in {
+            "read": partial(read, source),
+            "load": partial(load, source),
+            "load, quantizing to fp8": partial(load, source, "fp8"),
+            "convert to fp8": partial(convert, source, converted, quantization="fp8"),
+            "read the converted": partial(read, converted),
+            "load the converted": partial(load, converted),
         }.items():
-            print(f"{name}: {fresh.apply(job, settings)}", flush=True)
+            print(f"{name}: {fresh.apply(measured, (job,))}", flush=True)
 
 
 if __name__ == "__main__":

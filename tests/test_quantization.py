@@ -228,9 +228,9 @@ def test_fp8_codes_are_those_of_ml_dtypes():
     np.testing.assert_array_equal(weight.codes, matrix.astype(jnp.float8_e4m3fn).view(np.uint8))
 
 
-@pytest.mark.parametrize(("scheme", "most"), [("fp8", 0.027), ("nvfp4", 0.085), ("int4", 0.08)])
+@pytest.mark.parametrize(("scheme", "most"), [("fp8", 0.027), ("nvfp4", 0.085), ("int4", 0.076)])
 def test_quantizing_loses_what_the_format_must(scheme, most):
-    """Scaling each group by its peak alone loses 0.095 in NVFP4, and 0.082 in int4."""
+    """Scaling each group by its peak alone loses 0.096 in NVFP4, and 0.077 in int4."""
     matrix = ragged_matrix()
     weight = quantize(matrix, scheme)
     assert relative_error(weight, matrix) < most

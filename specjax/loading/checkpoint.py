@@ -112,7 +112,7 @@ def check_output(output: str | os.PathLike[str], *, overwrite: bool) -> Path:
             return folder
     except OSError as error:
         raise InputError("output", f"{output} can't be written: {error.strerror}") from error
-    if not is_checkpoint(folder):
+    if not ((folder / MANIFEST).is_file() and (folder / PARTS).is_dir()):
         raise InputError("output", f"{output} exists and is not a checkpoint; choose a new folder")
     if not overwrite:
         raise InputError("output", f"{output} exists; pass --overwrite to replace it")

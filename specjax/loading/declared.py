@@ -107,7 +107,8 @@ def _modelopt(settings: _Settings) -> Declared:
 
 
 def _compressed_weights(weights: _Settings) -> Tiling:
-    kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+    kind = weights.get("type", "int")
+    bits = check_int(_field("num_bits"), weights.get("num_bits", 8))
     if (kind, bits) not in (("float", 8), ("float", 4), ("int", 4)):
         problem = f"{kind}{bits} weights are not supported; use float8, float4 or int4"
         raise InputError(_field("config_groups"), problem)
