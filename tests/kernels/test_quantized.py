@@ -55,7 +55,7 @@ def product(kernels, x, weight, bias=None):
 @pytest.mark.parametrize("encoding", SCALE_ENCODINGS)
 @pytest.mark.parametrize("kind", GROUPS)
 def test_scales_are_read_in_their_own_encoding(kernels, kind, encoding):
-    x, weight = normal(0, 8, 128), random_weight(kind, 64, 128, encoding)
+    x, weight = normal(0, 8, 192), random_weight(kind, 64, 192, encoding)
     assert error(product(kernels, x, weight), wide(x) @ decoded(weight).T) < BF16_ERROR
 
 
@@ -64,7 +64,7 @@ def test_scales_are_read_in_their_own_encoding(kernels, kind, encoding):
     ("kind", "encoding"), [("fp4", "float8_e4m3fn"), ("fp8", "float8_e8m0fnu")]
 )
 def test_hopper_widens_every_code_exactly(kernels, kind, encoding, dtype):
-    weight = random_weight(kind, 64, 64, encoding)
+    weight = random_weight(kind, 64, 64, encoding, group=16)
     weight = dataclasses.replace(weight, gains=np.ones(64, np.float32))
     weight.scales[0, 0], weight.scales[1, 0] = (0, 448) if kind == "fp4" else (4, 2**-12)
     got = product(kernels, jnp.eye(64, dtype=dtype), weight)
@@ -87,6 +87,12 @@ def test_ragged_shapes_with_bias(kernels, kind, rows, n, k, group, dtype):
         error(product(kernels, x, weight, bias), wide(x) @ decoded(weight).T + wide(bias))
         < BF16_ERROR
     )
+
+
+def test_a_scale_for_a_whole_row_is_not_rounded(kernels):
+    x, weight = normal(0, 8, 128), random_weight("fp8", 64, 128)
+    allowed = 1e-5 if kernels.name == "hopper" else BF16_ERROR
+    assert error(product(kernels, x, weight), wide(x) @ decoded(weight).T) < allowed
 
 
 def test_reordered_columns_and_no_zeros(kernels):

@@ -26,6 +26,10 @@ def _product(x: jax.Array, weights: Sequence[Weight], *rest: Any) -> jax.Array:
     return product(x, ready, *rest)
 
 
+def _layout(weight: Weight) -> object:
+    return jax.tree.structure(weight), [x.dtype for x in jax.tree.leaves(weight)]
+
+
 def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
     return gate * up / (1 + jnp.exp(-gate))
 
@@ -46,10 +50,7 @@ def matmul(
 @functools.partial(jax.jit, static_argnames="interpret")
 def gated_matmul(x: jax.Array, gate: Weight, up: Weight, *, interpret: bool = False) -> jax.Array:
     """See `reference.gated_matmul`."""
-    alike = jax.tree.structure(gate) == jax.tree.structure(up) and all(
-        a.dtype == b.dtype for a, b in zip(jax.tree.leaves(gate), jax.tree.leaves(up), strict=True)
-    )
-    if alike and getattr(gate, "columns", None) is None:
+    if _layout(gate) == _layout(up) and getattr(gate, "columns", None) is None:
         return _product(x, [gate, up], None, _gated, x.dtype, interpret)
     apart = (matmul(x, w, out_dtype=jnp.float32, interpret=interpret) for w in (gate, up))
     return _gated(*apart).astype(x.dtype)

@@ -100,11 +100,13 @@ def prepare(weight: Quantized, dtype: DTypeLike) -> Packed:
     def tiled(x: jax.Array) -> jax.Array:
         return x.reshape(n // MMA_ROWS, MMA_ROWS, -1).swapaxes(1, 2)
 
-    scales, top = regrouped(weight.scales.astype(jnp.float32)), _top(kind, dtype)
+    scales, top = weight.scales.astype(jnp.float32), _top(kind, dtype)
+    gains = jnp.ones(real_n) if weight.gains is None else weight.gains
+    if whole_rows:  # As a gain, the scale needs no rounding.
+        scales, gains = jnp.ones_like(scales), gains * scales[:, 0]
+    scales = regrouped(scales)
     exponents = jnp.frexp(jnp.abs(scales).max(axis=1))[1]
-    gains = jnp.ldexp(1.0, exponents - top + _shrinkage(kind, dtype))
-    if weight.gains is not None:
-        gains *= pad_to(weight.gains, n)
+    gains = pad_to(gains, n) * jnp.ldexp(1.0, exponents - top + _shrinkage(kind, dtype))
     scales = (jnp.ldexp(scales, -exponents[:, None]) * 2.0**top).astype(dtype)
 
     codes, zeros = pad_to(weight.unpacked_codes(), n, k), None
