@@ -22,6 +22,7 @@ SMALL = {
     "page_size": 16,
     "max_running_requests": 2,
     "chunked_prefill_size": 32,
+    "disable_adaptive_width": True,  # It goes by the clock, and doubles what must be compiled.
 }
 
 
@@ -83,9 +84,11 @@ def jobs_for(engine, prompts, params):
 
 
 def fill_pools_with_nan(engine):
+    def poison(x):
+        return jnp.full_like(x, 0xFF if x.dtype == jnp.uint8 else jnp.nan) if x.ndim == 6 else x
+
     def fill(core):
         core.scheduler.pages.forget()
-        poison = lambda x: jnp.full_like(x, jnp.nan) if x.ndim == 6 else x  # noqa: E731
         core.runner.cache = jax.tree.map(poison, core.runner.cache)
 
     on_core(engine, fill)

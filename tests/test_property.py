@@ -69,7 +69,16 @@ def run_with_aborts(core, jobs, rng):
     ("nodes", "depth", "options"),
     [
         (8, None, {"chunked_prefill_size": 7, "page_size": 4, "max_total_tokens": 96}),
-        (64, 9, {"chunked_prefill_size": 32, "page_size": 1, "max_total_tokens": 90}),
+        (
+            64,
+            9,
+            {
+                "chunked_prefill_size": 32,
+                "page_size": 1,
+                "max_total_tokens": 90,
+                "num_continuous_decode_steps": 3,
+            },
+        ),
         (
             5,
             3,
@@ -92,7 +101,7 @@ def run_with_aborts(core, jobs, rng):
             },
         ),
     ],
-    ids=["overlap", "64 nodes", "in step", "forced"],
+    ids=["overlap", "64 nodes, three rounds a launch", "in step", "forced"],
 )
 def test_any_schedule_gives_the_one_token_answer(nodes, depth, options):
     drafter, results, manners = ScriptedDrafter(nodes, depth), [], []

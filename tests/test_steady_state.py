@@ -15,7 +15,11 @@ from tests.support import FIXTURES, TINY, VOCAB, on_core, random_prompt, tiny_en
 SETUPS = {
     "llama, plain": {"path": FIXTURES / "llama3", "speculative_algorithm": "NONE"},
     "qwen2, n-gram": {"path": FIXTURES / "qwen2", "dtype": "bfloat16"},
-    "qwen3, standalone tree": {"speculative_draft_model_path": TINY, "speculative_eagle_topk": 2},
+    "qwen3, standalone tree": {
+        "speculative_draft_model_path": TINY,
+        "speculative_eagle_topk": 2,
+        "num_continuous_decode_steps": 2,
+    },
 }
 EVERY_OPTION = SamplingParams(
     max_new_tokens=20,

@@ -96,3 +96,7 @@ class Drafter(nnx.Module):
 def depth_limit(drafter: Drafter) -> int:
     chain = drafter.num_nodes - 1
     return chain if drafter.max_depth is None else min(drafter.max_depth, chain)
+
+
+def keeps_state(drafter: Drafter) -> bool:
+    return type(drafter).observe is not Drafter.observe

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,10 +10,12 @@ import jax
 
 from specjax.engine.grammar import Constraint
 from specjax.engine.output import Delta, Output, Scores
-from specjax.engine.runner import Guide, Pending, Preview, Program, Runner
+from specjax.engine.planner import Planner, Timing
+from specjax.engine.runner import Pending, Preview, Program, Runner
+from specjax.engine.steps import Guide, Outcome
 from specjax.models.config import ModelConfig
 from specjax.sampling.logprobs import Logprobs
-from specjax.scheduler.scheduler import Request, Scheduler, Stay, Step
+from specjax.scheduler.scheduler import Request, Stay, Step
 from specjax.step.cache import new_slot
 from specjax.step.commit import Accepted
 from specjax.step.score import TILE
@@ -39,8 +42,11 @@ class _Scored:
 @dataclasses.dataclass(frozen=True)
 class _Launched:
     step: Step
-    accepted: Pending[Accepted]
+    outcomes: Pending[list[Outcome]]
     scored: list[_Scored]
+    started: float
+    launched: float
+    informed: list[bool]  # For each stay, whether the drafter was up to date.
 
 
 def _scores(found: Logprobs, index: Any, top_count: int) -> Scores:
@@ -55,11 +61,12 @@ class Core:
     """Not thread-safe: `Loop` makes every call from one thread."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, config: ModelConfig, overlap: bool
+        self, runner: Runner, planner: Planner, config: ModelConfig, overlap: bool
     ) -> None:
-        self.runner, self.scheduler = runner, scheduler
+        self.runner, self.planner, self.scheduler = runner, planner, planner.scheduler
         self.rounds_by_length: collections.Counter[int] = collections.Counter()
         self._config, self._overlap = config, overlap
+        self._last_read, self._constrained = 0.0, 0  # The jobs with a grammar.
         self._jobs: dict[Request, Job] = {}
         self._unread: _Launched | None = None
         self._outbox: list[tuple[Job, Delta]] = []
@@ -71,6 +78,7 @@ class Core:
     def add(self, job: Job) -> None:
         self._jobs[job.request] = job
         self.scheduler.add(job.request)
+        self._constrained += job.constraint is not None
 
     def abort(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -91,10 +99,17 @@ class Core:
     def warm_up(self) -> None:
         rounds = self.scheduler.round_shapes
         previews = [Preview(shape.rows) for shape in rounds]
-        self.runner.prepare([*self.scheduler.prefill_shapes, *rounds, *previews, "score"])
+        self.runner.prepare(
+            [
+                *self.scheduler.prefill_shapes,
+                *self.planner.at_every_width(rounds),
+                *previews,
+                "score",
+            ]
+        )
 
     def turn(self) -> None:
-        step = self.scheduler.next_step()
+        step = self.planner.next_step(may_repeat=not self._constrained)
         launched = self._launch(step) if step else None
         self._send()
         self._read()
@@ -114,6 +129,7 @@ class Core:
     def _launch(self, step: Step) -> _Launched:
         if step.admitted or step.shape not in self.runner.executables:
             self.runner.prepare(self._programs_ahead(step))
+        started = time.perf_counter()
         for stay in step.admitted:
             output = self._jobs[stay.request].output
             request = new_slot(
@@ -126,14 +142,16 @@ class Core:
                 cached=stay.shared,
             )
             self.runner.admit(stay.slot, request)
-        accepted, hidden = self.runner.launch(step, self._guide(step))
-        return _Launched(step, accepted, list(self._score_prompts(step, hidden)))
+        informed, guide = [not stay.behind for stay in step.stays], self._guide(step)
+        outcomes, hidden = self.runner.launch(step, guide)
+        scored = list(self._score_prompts(step, hidden))
+        return _Launched(step, outcomes, scored, started, time.perf_counter(), informed)
 
     def _programs_ahead(self, step: Step) -> list[Program]:
         """All that these requests could need once they decode, so that decoding never pauses."""
         rounds = self.scheduler.round_shapes
         rounds = rounds[: 1 + sum(shape.rows < len(self._jobs) for shape in rounds)]
-        programs: list[Program] = [step.shape, *rounds]
+        programs: list[Program] = [step.shape, *self.planner.at_every_width(rounds)]
         running = [self._jobs[request] for request in self.scheduler.running]
         if any(job.constraint for job in running):
             programs += [Preview(shape.rows) for shape in rounds]
@@ -147,7 +165,9 @@ class Core:
             return None
         guide = self.runner.blank_guide(step.shape)
         tree: Any = guide.tree
-        if step.shape.prefill_width is None:
+        if step.shape.nodes == 1:
+            self._read()
+        elif step.shape.prefill_width is None:
             # A grammar lives on the host, which must catch up and see the drafts before they run.
             proposed = self.runner.preview(step)
             self._read()
@@ -186,7 +206,10 @@ class Core:
         launched, self._unread = self._unread, None
         if launched is None:
             return
-        accepted = launched.accepted()
+        step, outcomes = launched.step, launched.outcomes()
+        began, self._last_read = max(launched.started, self._last_read), time.perf_counter()
+        timing = Timing(launched.launched - launched.started, self._last_read - began)
+        self.planner.learn(step, launched.informed, outcomes, timing)
         for scored in launched.scored:
             if self.scheduler.is_current(scored.stay):
                 output, real = (
@@ -195,9 +218,12 @@ class Core:
                 )
                 found = _scores(scored.logprobs(), real, output.params.top_logprobs)
                 output.score_prompt(scored.first, found)
-        for row, stay in enumerate(launched.step.stays):
-            if self.scheduler.is_current(stay) and (accepted.count[row] or accepted.failed[row]):
-                self._take(stay, accepted, row, in_round=launched.step.shape.prefill_width is None)
+        for accepted in (outcome.accepted for outcome in outcomes):
+            for row, stay in enumerate(step.stays):
+                if self.scheduler.is_current(stay) and (
+                    accepted.count[row] or accepted.failed[row]
+                ):
+                    self._take(stay, accepted, row, in_round=step.shape.prefill_width is None)
 
     def _take(self, stay: Stay, accepted: Accepted, row: int, in_round: bool) -> None:
         job, real = self._jobs[stay.request], (row, slice(accepted.count[row]))
@@ -219,4 +245,5 @@ class Core:
         if job.output.finish_reason:
             self.scheduler.remove(job.request)
             del self._jobs[job.request]
+            self._constrained -= job.constraint is not None
         self._outbox.append((job, job.output.take_delta(job.request.cached_tokens or 0)))

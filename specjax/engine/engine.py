@@ -10,13 +10,15 @@ from typing import Any, Self
 
 from pallas_kernels.attention.inputs import hopper_obstacle
 from specjax.drafters import Drafter
-from specjax.drafters.base import depth_limit
+from specjax.drafters.base import depth_limit, keeps_state
+from specjax.engine.adaptive import Tuner
 from specjax.engine.compiling import use_persistent_cache
 from specjax.engine.core import Core
 from specjax.engine.grammar import Constraint, Grammars
 from specjax.engine.loop import Loop
 from specjax.engine.memory import plan_memory
 from specjax.engine.output import Delta, Output, Result
+from specjax.engine.planner import Planner
 from specjax.engine.prompts import Prompt, each_prompt, token_ids
 from specjax.engine.runner import Runner
 from specjax.engine.streams import AsyncStream, Prepared, Stream
@@ -61,6 +63,7 @@ class Stats:
     preemptions: int
     compile_seconds: float
     rounds_by_length: dict[int, int]  # How often a round gave a request so many tokens.
+    rounds_by_width: dict[int, int]  # How often adaptive width chose so many nodes.
 
     @property
     def used_pages(self) -> int:
@@ -146,10 +149,16 @@ class Engine:
             prefix_cache=not options.disable_radix_cache,
             lookahead=int(drafter.reads_next_token),
         )
-        runner = Runner(model, drafter, budget, forced)
+        fixed = options.num_continuous_decode_steps
+        # Launching a round on a GPU can take the host longer than a small model takes to run it.
+        repeats = range(fixed or 1, 1 + (fixed or (4 if model.device.platform == "gpu" else 1)))
+        runner = Runner(model, drafter, budget, forced, repeats[-1])
         self._grammars, self.max_running_requests = Grammars(tokenizer, model.config), layout.slots
+        adapts = self._users_drafter is None and drafter.num_nodes > 1 and not options.fixes_width
+        tuner = Tuner(drafter.num_nodes, keeps_state(drafter)) if adapts else None
         overlap = not options.disable_overlap_schedule
-        self._loop = Loop(Core(runner, Scheduler(capacity), model.config, overlap))
+        planner = Planner(Scheduler(capacity), tuner, repeats)
+        self._loop = Loop(Core(runner, planner, model.config, overlap))
         self._close = weakref.finalize(self, self._loop.close)
 
     def generate(
@@ -263,4 +272,5 @@ def _stats(core: Core) -> Stats:
         preemptions=scheduler.preemptions,
         compile_seconds=core.runner.compile_seconds,
         rounds_by_length=dict(core.rounds_by_length),
+        rounds_by_width=dict(core.planner.rounds_by_width),
     )

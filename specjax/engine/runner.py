@@ -8,23 +8,22 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from specjax.drafters import Drafter, Tree
+from specjax.engine import steps
 from specjax.engine.admission import Admitter
 from specjax.engine.compiling import compile_all
 from specjax.engine.memory import Budget
 from specjax.engine.packing import pack, unpack
+from specjax.engine.steps import Guide, Outcome
 from specjax.layers.sharding import sharding_of
 from specjax.models.decoder import Decoder
 from specjax.sampling.logprobs import Logprobs
 from specjax.scheduler.scheduler import Stay, Step
 from specjax.scheduler.shapes import Shape
 from specjax.step.cache import Batch, Cache, Slots, idle_slot, new_cache
-from specjax.step.commit import Accepted
-from specjax.step.prefill import prefill_chunk
-from specjax.step.round import propose, verify
+from specjax.step.round import propose
 from specjax.step.score import TILE, score
 
 logger = logging.getLogger(__name__)
@@ -41,19 +40,14 @@ type Pending[T] = Callable[[], T]  # On its way to the host. Calling it waits.
 type Program = Shape | Preview | Literal["score"]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Guide:
-    """What grammars allow in one step."""
-
-    rows: Any  # bool [batch]: those that verify `tree`, which is the one that the host has seen
-    tree: Tree
-    allowed: Any  # uint32 [batch, nodes, vocab / 32]: a bit for each token
-
-
 class Runner:
     def __init__(
-        self, model: Decoder, drafter: Drafter, budget: Budget, force_single_token: bool
+        self,
+        model: Decoder,
+        drafter: Drafter,
+        budget: Budget,
+        force_single_token: bool,
+        most_repeats: int,
     ) -> None:
         self.layout, self.compile_seconds = budget.layout, 0.0
         self.executables: dict[Program, jax.stages.Compiled] = {}
@@ -63,6 +57,7 @@ class Runner:
         # Every prefill returns its hidden states in this one shape, so one program scores them.
         hidden = budget.chunk, model.config.width
         self._hidden = jax.ShapeDtypeStruct(hidden, model.dtype, sharding=self._everywhere)
+        self._repeats = {n: self._placed(np.int32(n)) for n in range(1, most_repeats + 1)}
         self._unguided: dict[Shape, jax.Array] = {}
         self._results: dict[Program, Any] = {}  # The shapes of what each program sends back.
 
@@ -84,14 +79,24 @@ class Runner:
     def admit(self, slot: int, request: Slots) -> None:
         self.cache = self._admit(self.cache, slot, request)
 
-    def launch(self, step: Step, guide: Guide | None) -> tuple[Pending[Accepted], jax.Array | None]:
-        """After a prefill, also returns its hidden states."""
+    def launch(
+        self, step: Step, guide: Guide | None
+    ) -> tuple[Pending[list[Outcome]], jax.Array | None]:
+        """The outcome of each of its rounds. After a prefill, also its hidden states."""
         batch = self._batch(step.shape.rows, step.stays)
         allowed = self._unguided[step.shape] if guide is None else pack(guide)
         words, self.cache, hidden = self.executables[step.shape](
-            self._weights, self.cache, batch, allowed
+            self._weights, self.cache, batch, self._repeats[step.repeats], allowed
         )
-        return self._pending(step.shape, words), hidden
+        stacked = self._pending(step.shape, words)
+
+        def outcomes() -> list[Outcome]:
+            leaves, structure = jax.tree.flatten(stacked())
+            return [
+                jax.tree.unflatten(structure, [x[i] for x in leaves]) for i in range(step.repeats)
+            ]
+
+        return outcomes, hidden
 
     def preview(self, step: Step) -> Pending[Tree]:
         program, batch = Preview(step.shape.rows), self._batch(step.shape.rows, step.stays)
@@ -158,40 +163,16 @@ class Runner:
             return lower(lambda _, *args: [propose(*args)], [self.cache, batch])
         guide = self.blank_guide(program)
         self._unguided[program] = self._placed(pack(guide))
-        function: Callable[..., Any] = functools.partial(_round, force=self._force_single_token)
+        function: Callable[..., Any] = functools.partial(
+            steps.rounds,
+            force=self._force_single_token,
+            nodes=program.nodes,
+            most=len(self._repeats),
+        )
         if program.prefill_width:
             function = functools.partial(
-                _prefill, width=program.prefill_width, rows=self._hidden.shape[0]
+                steps.prefill, width=program.prefill_width, rows=self._hidden.shape[0]
             )
+        held = [self.cache, batch, self._repeats[1]]
         shardings = self._everywhere, self._shardings, self._everywhere
-        return lower(
-            function, [self.cache, batch], guide, donate_argnums=1, out_shardings=shardings
-        )
-
-
-def _round(
-    model: Decoder, drafter: Drafter, cache: Cache, batch: Batch, guide: Guide, *, force: bool
-) -> tuple[Accepted, Cache, None]:
-    proposed = propose(drafter, cache, batch)
-    tree = jax.tree.map(lambda a, b: jnp.where(guide.rows[:, None], a, b), guide.tree, proposed)
-    cache, accepted = verify(
-        model, drafter, cache, tree, batch, guide.allowed, force_single_token=force
-    )
-    return accepted, cache, None
-
-
-def _prefill(
-    model: Decoder,
-    drafter: Drafter,
-    cache: Cache,
-    batch: Batch,
-    guide: Guide,
-    *,
-    width: int,
-    rows: int,
-) -> tuple[Accepted, Cache, jax.Array]:
-    cache, accepted, hidden = prefill_chunk(
-        model, drafter, cache, batch, guide.allowed, width=width
-    )
-    hidden = hidden.reshape(-1, hidden.shape[-1])
-    return accepted, cache, jnp.pad(hidden, ((0, rows - len(hidden)), (0, 0)))
+        return lower(function, held, guide, donate_argnums=1, out_shardings=shardings)

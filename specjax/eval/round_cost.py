@@ -7,8 +7,9 @@ breaks even. The floor is the bytes that a plain step must read, at the measured
 import argparse
 import dataclasses
 import itertools
+import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from specjax import Engine, InputError, SamplingParams, commands
 from specjax.errors import check_int
@@ -16,7 +17,7 @@ from specjax.eval import floor
 from specjax.eval.prompts import random_prompts
 from specjax.eval.report import Report, engine_facts
 
-_WARM_ROUNDS = 8
+_WARM_ROUNDS = 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=64, help="how many to time")
     commands.add_sampling_flags(parser, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
+
+
+def mean_gap(times: Sequence[float]) -> float:
+    """The slope of a fitted line, since the rounds of one launch arrive together."""
+    return statistics.linear_regression(range(len(times)), times).slope
 
 
 def seconds_a_round(
@@ -44,7 +50,7 @@ def seconds_a_round(
         times = list(itertools.islice(arrivals(), _WARM_ROUNDS, _WARM_ROUNDS + rounds + 1))
         if engine.stats().preemptions:
             raise InputError("batch_size", f"{batch} requests don't fit in the KV cache together")
-    return (times[-1] - times[0]) / rounds
+    return mean_gap(times)
 
 
 def measure(args: argparse.Namespace) -> Report:

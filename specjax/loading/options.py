@@ -84,6 +84,7 @@ class EngineOptions:
     max_prefill_tokens: int | None = _count(None, "a further cap on chunked_prefill_size")
     disable_radix_cache: bool = _switch("don't reuse the pages of earlier prompts")
     disable_overlap_schedule: bool = _switch("read each round before launching the next")
+    num_continuous_decode_steps: int | None = _count(None, "rounds in one launch", 1, 16)
     speculative_algorithm: str = _choice(ALGORITHMS, "the drafter")
     speculative_draft_model_path: str | None = _option(None, str, _check_path, "the draft model")
     speculative_num_steps: int | None = _count(None, "the draft tree's depth", 1, MAX_NODES - 1)
@@ -93,6 +94,7 @@ class EngineOptions:
     speculative_num_draft_tokens: int | None = _count(
         None, "its nodes, with the root", 2, MAX_NODES
     )
+    disable_adaptive_width: bool = _switch("verify the whole tree in every round")
     force_single_token_verify: bool = _switch("do a whole round's work, but commit one token")
     quantization: str | None = _option(
         None,
@@ -112,6 +114,15 @@ class EngineOptions:
                 object.__setattr__(self, field.name, field.metadata["check"](field.name, value))
         if os.environ.get(FORCE_SINGLE_TOKEN_VARIABLE, "").lower() in ("1", "true", "yes", "on"):
             object.__setattr__(self, "force_single_token_verify", True)
+
+    @property
+    def fixes_width(self) -> bool:
+        shape = (
+            self.speculative_num_steps,
+            self.speculative_eagle_topk,
+            self.speculative_num_draft_tokens,
+        )
+        return self.disable_adaptive_width or self.force_single_token_verify or any(shape)
 
     @staticmethod
     def from_keywords(**options: Any) -> "EngineOptions":

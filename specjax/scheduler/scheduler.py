@@ -29,10 +29,13 @@ class Stay:
     slot: int
     pages: list[int]
     given: int  # The tokens that it came with.
-    shared: int  # Of those, the ones found in the prefix cache.
+    shared: int  # Of those, the ones that its pages held already.
     prefilled: int  # Of those, the ones found or launched.
     published: int = 0  # Pages offered to the prefix cache.
     unread: int = 0  # Launched steps that will each bring at least one token.
+    filled: bool = False  # Whether its slot on the device has been set up.
+    observed: int = 0  # The tokens that the drafter is known to have seen.
+    behind: bool = False  # Whether a round has run without the drafter since.
 
     @property
     def decoding(self) -> bool:
@@ -49,6 +52,7 @@ class Step:
     stays: list[Stay]
     admitted: list[Stay]  # These need their slots filled first.
     starts: list[int]  # For a prefill, where each stay's chunk begins.
+    repeats: int = 1  # How many rounds it runs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,32 +95,49 @@ class Scheduler:
         """Takes the tokens that one step brought."""
         stay.unread -= 1
         stay.request.tokens.extend(tokens)
-        self._publish(stay, len(stay.request.tokens) - 1)  # The newest token isn't in the pool.
+        if not stay.behind:  # A shared page must hold the drafter's state too.
+            self._publish(stay, len(stay.request.tokens) - 1)  # The newest token isn't in the pool.
 
-    def next_step(self) -> Step | None:
+    def missed(self, stay: Stay) -> int:
+        """How many tokens `rewind` would run again."""
+        known = len(stay.request.tokens)
+        if not stay.behind or known == stay.observed:
+            return 0
+        return known - stay.observed + stay.observed % self.capacity.page_size
+
+    def rewind(self, stay: Stay) -> None:
+        """Prefills again what the drafter has missed. It is a new stay, on the same pages."""
+        request = stay.request
+        start = len(request.tokens) - self.missed(stay)
+        self.running[request] = Stay(
+            request, stay.slot, stay.pages, len(request.tokens), start, start, stay.published
+        )
+
+    def next_step(self, repeats: int = 1) -> Step | None:
         """Chunks and rounds take turns, so a long prompt holds streams up for one chunk at most."""
-        plans = [self._plan_prefill, self._plan_round]
+        plans = [self._plan_prefill, lambda: self._plan_round(repeats)]
         for plan in reversed(plans) if self._just_prefilled else plans:
             if step := plan():
                 self._just_prefilled = step.shape.prefill_width is not None
                 return step
         return None
 
-    def _plan_round(self) -> Step | None:
+    def _plan_round(self, repeats: int) -> Step | None:
         for stay in list(self.running.values()):
             if stay.decoding:
-                self._reserve(stay)
+                self._reserve(stay, repeats)
         stays = [stay for stay in self.running.values() if stay.decoding]
         if not stays:
             return None
         for stay in stays:
-            stay.unread += 1
-        return Step(next(s for s in self.round_shapes if s.rows >= len(stays)), stays, [], [])
+            stay.unread += repeats
+        shape = next(shape for shape in self.round_shapes if shape.rows >= len(stays))
+        return Step(shape, stays, [], [], repeats)
 
-    def _reserve(self, stay: Stay) -> None:
+    def _reserve(self, stay: Stay, repeats: int) -> None:
         """Finds pages for all that unread rounds and the next may bring, preempting if need be."""
         request = stay.request
-        most = len(request.tokens) + (stay.unread + 1) * self.capacity.tokens_a_round
+        most = len(request.tokens) + (stay.unread + repeats) * self.capacity.tokens_a_round
         missing = self._pages_for(min(most, request.limit)) - len(stay.pages)
         while missing > self.pages.available and self.is_current(stay):
             youngest = next(reversed(self.running))
@@ -129,14 +150,9 @@ class Scheduler:
 
     def _plan_prefill(self) -> Step | None:
         started = (stay for stay in list(self.running.values()) if stay.prefilled < stay.given)
-        admitted: list[Stay] = []
 
         def another() -> Stay | None:
-            if stay := next(started, None):
-                return stay
-            if stay := self._admit():
-                admitted.append(stay)
-            return stay
+            return next(started, None) or self._admit()
 
         if (first := another()) is None:
             return None
@@ -146,9 +162,9 @@ class Scheduler:
         stays = [first]
         while len(stays) < shapes[-1].rows and (stay := another()):
             stays.append(stay)
-        starts = [stay.prefilled for stay in stays]
+        starts, admitted = [s.prefilled for s in stays], [s for s in stays if not s.filled]
         for stay in stays:  # Only after admission: within one step, no row sees another's keys.
-            stay.prefilled = min(stay.prefilled + width, stay.given)
+            stay.prefilled, stay.filled = min(stay.prefilled + width, stay.given), True
             stay.unread += stay.prefilled == stay.given
             self._publish(stay, stay.prefilled)
         shape = next(shape for shape in shapes if shape.rows >= len(stays))
@@ -197,6 +213,7 @@ class Scheduler:
 
     def _publish(self, stay: Stay, length: int) -> None:
         """Steps run in order, so a page can be offered as soon as its last write is launched."""
+        stay.observed = length
         if length // self.capacity.page_size > stay.published:
             keys = self._keys(stay.request, length)
             for i in range(stay.published, len(keys)):

@@ -9,6 +9,7 @@ _NARROWEST_CHUNK = 32
 class Shape:
     rows: int
     prefill_width: int | None = None  # None for a round of decoding.
+    nodes: int | None = None  # The first so many of a round's tree. None is all of it.
 
 
 def round_shapes(slots: int) -> list[Shape]:

@@ -20,6 +20,7 @@ class Accepted:
 
     tokens: jax.Array  # int32 [batch, most]; the first `count` are real
     count: jax.Array  # int32 [batch]
+    path: jax.Array  # int32 [batch, most]: the node after which each token was chosen
     drafted: jax.Array  # int32 [batch]: the draft nodes that had a chance
     done: jax.Array  # bool [batch]
     failed: jax.Array  # bool [batch]: the logits after these tokens were not finite
@@ -57,7 +58,7 @@ def conclude(
         lambda: Logprobs.zeros(path.shape),
     )
     done = rows.done | stopped | full | failed
-    return Accepted(tokens, count, jnp.zeros_like(count), done, failed, logprobs)
+    return Accepted(tokens, count, path, jnp.zeros_like(count), done, failed, logprobs)
 
 
 def commit(

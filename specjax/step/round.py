@@ -18,8 +18,8 @@ from specjax.step.cache import Batch, Cache, Slots, context_of, gather
 from specjax.step.commit import Accepted, commit, conclude, is_stop
 
 
-def _check_shape(tree: Tree, batch: Batch, drafter: Drafter) -> None:
-    expected = len(batch.slots), drafter.num_nodes
+def _check_shape(tree: Tree, batch: Batch, nodes: int) -> None:
+    expected = len(batch.slots), nodes
     if not isinstance(tree, Tree) or any(x.shape != expected for x in jax.tree.leaves(tree)):
         got = jax.tree.map(jnp.shape, tree)
         raise InputError("drafter", f"must propose a Tree of {expected} arrays, not {got}")
@@ -31,14 +31,14 @@ def propose(drafter: Drafter, cache: Cache, batch: Batch | None = None) -> Tree:
     batch = batch or Batch.whole(cache.layout)
     with jax.named_scope("propose"):
         tree = drafter.propose(cache.drafter, context_of(gather(cache, batch), batch))
-    _check_shape(tree, batch, drafter)
+    _check_shape(tree, batch, drafter.num_nodes)
     types: list[Any] = [jnp.int32, jnp.int32, bool, jnp.float32]
     return Tree(*map(jnp.asarray, jax.tree.leaves(tree), types))
 
 
-def _checked(tree: Tree, rows: Slots, drafter: Drafter, token_count: int) -> tuple[Tree, jax.Array]:
+def _checked(tree: Tree, rows: Slots, max_depth: int, token_count: int) -> tuple[Tree, jax.Array]:
     """The tree under its true root, and its ancestry. Nodes that can't count hang off the root."""
-    node, max_depth = jnp.arange(drafter.num_nodes), depth_limit(drafter)
+    node = jnp.arange(tree.tokens.shape[1])
     sound = tree.valid.astype(bool) & (tree.parents >= 0) & (tree.parents < node)
     sound &= (tree.tokens >= 0) & (tree.tokens < token_count)
     parents = jnp.where(sound, tree.parents, 0)
@@ -69,7 +69,9 @@ def _accepted_path(
     return path, jnp.where(rows.done, 0, on_path.sum(axis=-1))
 
 
-@functools.partial(jax.jit, static_argnames="force_single_token", donate_argnames="cache")
+@functools.partial(
+    jax.jit, static_argnames=("force_single_token", "nodes"), donate_argnames="cache"
+)
 def verify(
     model: Decoder,
     drafter: Drafter,
@@ -79,25 +81,30 @@ def verify(
     allowed: jax.Array | None = None,
     *,
     force_single_token: bool = False,
+    nodes: int | None = None,
 ) -> tuple[Cache, Accepted]:
     """Runs the tree through the model, and commits what plain decoding would have produced.
 
     The old `cache` is donated. With `force_single_token` all the work is done, but only the token
-    after the root is accepted. `allowed` is a grammar's mask, as in `choose`.
+    after the root is accepted. `allowed` is a grammar's mask, as in `choose`. With `nodes`, only
+    the tree's first so many run.
     """
     batch, token_count = batch or Batch.whole(cache.layout), model.config.token_count
-    _check_shape(tree, batch, drafter)  # A script may have built it without `propose`.
+    _check_shape(tree, batch, drafter.num_nodes)  # A script may have built it without `propose`.
+    tree = jax.tree.map(lambda x: x[:, :nodes], tree)
+    max_depth = min(depth_limit(drafter), tree.tokens.shape[1] - 1)
     with jax.named_scope("verify"):
         rows = gather(cache, batch)
-        tree, visible = _checked(tree, rows, drafter, token_count)
+        tree, visible = _checked(tree, rows, max_depth, token_count)
         cached = PagedKV(cache.pool, batch.page_table, rows.length)
         ran = model.forward(tree.tokens, cached, visible, feature_layers=drafter.feature_layers)
         logits = model.logits(ran.hidden)
 
         positions = rows.length[:, None] + visible.sum(axis=-1)
         drafted = jnp.where(visible, tree.tokens[:, None], -1)[..., 1:]
+        allowed = None if allowed is None else allowed[:, :nodes]
         chosen = choose(logits, rows.sampling, positions, drafted, token_count, allowed)
-        path, count = _accepted_path(tree, visible, chosen, rows, depth_limit(drafter) + 1)
+        path, count = _accepted_path(tree, visible, chosen, rows, max_depth + 1)
         if force_single_token:
             count = jnp.minimum(count, 1)
         accepted = conclude(rows, logits, chosen, path, count, rows.length + 1, token_count)

@@ -1,0 +1,114 @@
+"""What one launch runs on the device. Its outcome has a leading axis, of rounds."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax.drafters import Drafter, Tree
+from specjax.drafters.base import keeps_state
+from specjax.engine.packing import pack, unpack
+from specjax.models.decoder import Decoder
+from specjax.step.cache import Batch, Cache
+from specjax.step.commit import Accepted
+from specjax.step.prefill import prefill_chunk
+from specjax.step.round import propose, verify
+
+type _Progress = tuple[jax.Array, jax.Array, Cache, jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Guide:
+    """What grammars allow in one step."""
+
+    rows: Any  # bool [batch]: those that verify `tree`, which is the one that the host has seen
+    tree: Tree
+    allowed: Any  # uint32 [batch, nodes, vocab / 32]: a bit for each token
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    accepted: Accepted
+    beliefs: Any = None  # [batch, nodes]: the drafter's, in a round whose width was chosen
+
+
+def _round(
+    model: Decoder,
+    drafter: Drafter,
+    cache: Cache,
+    batch: Batch,
+    guide: Guide,
+    *,
+    force: bool,
+    nodes: int | None,
+) -> tuple[Outcome, Cache]:
+    if asleep := nodes == 1 and keeps_state(drafter):
+        drafter, guide = Drafter(), jax.tree.map(lambda x: x[:, :1] if x.ndim > 1 else x, guide)
+    proposed = propose(drafter, cache, batch)
+    tree = jax.tree.map(lambda a, b: jnp.where(guide.rows[:, None], a, b), guide.tree, proposed)
+    cache, accepted = verify(
+        model, drafter, cache, tree, batch, guide.allowed, force_single_token=force, nodes=nodes
+    )
+    beliefs = jnp.where(tree.valid, jnp.exp(tree.scores), 0) if nodes and not asleep else None
+    return Outcome(accepted, beliefs), cache
+
+
+def rounds(
+    model: Decoder,
+    drafter: Drafter,
+    cache: Cache,
+    batch: Batch,
+    repeats: jax.Array,
+    guide: Guide,
+    *,
+    most: int,
+    **options: Any,
+) -> tuple[Outcome, Cache, None]:
+    """Runs `repeats` rounds, or until every request is done. The rest of `most` accept nothing."""
+    one = jax.jit(
+        lambda model, drafter, cache: _round(model, drafter, cache, batch, guide, **options)
+    )
+    if most == 1:
+        outcome, cache = one(model, drafter, cache)
+        return _as_one_round(outcome), cache, None
+    like = one.eval_shape(model, drafter, cache)[0]
+
+    def again(state: _Progress) -> _Progress:
+        done, words, cache, _ = state
+        outcome, cache = one(model, drafter, cache)
+        more = (done + 1 < repeats) & ~outcome.accepted.done.all()
+        return done + 1, words.at[done].set(pack(outcome)), cache, more
+
+    blank = jnp.zeros((most, jax.eval_shape(pack, like).size), jnp.int32)
+    start = jnp.int32(0), blank, cache, jnp.bool(True)
+    _, words, cache, _ = jax.lax.while_loop(lambda state: state[-1], again, start)
+    return jax.vmap(lambda row: unpack(row, like))(words), cache, None
+
+
+def _as_one_round(outcome: Outcome) -> Outcome:
+    return jax.tree.map(lambda x: x[None], outcome)
+
+
+def prefill(
+    model: Decoder,
+    drafter: Drafter,
+    cache: Cache,
+    batch: Batch,
+    _repeats: jax.Array,
+    guide: Guide,
+    *,
+    width: int,
+    rows: int,
+) -> tuple[Outcome, Cache, jax.Array]:
+    cache, accepted, hidden = prefill_chunk(
+        model, drafter, cache, batch, guide.allowed, width=width
+    )
+    hidden = hidden.reshape(-1, hidden.shape[-1])
+    return (
+        _as_one_round(Outcome(accepted)),
+        cache,
+        jnp.pad(hidden, ((0, rows - len(hidden)), (0, 0))),
+    )
