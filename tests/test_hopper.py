@@ -1,5 +1,7 @@
 """Whole steps on the Hopper kernels: lowered anywhere, and run for the promise on a GPU."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ from specjax import (
     propose,
     verify,
 )
+from specjax.commands import DEFAULT_MODEL
 from specjax.engine.output import accept_length
 from specjax.eval import prompts as default_prompts
 from specjax.eval.replay import ReplayDrafter
@@ -24,6 +27,7 @@ from specjax.loading.source import locate
 from specjax.step.cache import Batch, new_cache
 from specjax.step.prefill import prefill_chunk
 from tests.kernels.numbers import error
+from tests.kernels.test_quantized import random_weight
 from tests.support import FIXTURES, TINY, fill_pools_with_nan, on_core, random_prompt
 from tests.test_steady_state import assert_lean
 
@@ -98,6 +102,7 @@ def assert_same_bits(name, plain, results):
     ids=["qwen3-8b", "smollm2"],
 )
 def test_the_promise(path, options, draft):
+    options = options | {"disable_adaptive_width": True}
     sizes = {"max_running_requests": 32, "max_total_tokens": 24576, "chunked_prefill_size": 1024}
     with Engine(path, kernels="hopper", speculative_algorithm="NONE", **sizes, **options) as engine:
         prompts, params = default_prompts.built_in(engine, 32), mixed_params(32, 320)
@@ -117,6 +122,7 @@ def test_the_promise(path, options, draft):
             "chunked_prefill_size": 100,
         },
         "n-gram tree, batch 8, preempted": {
+            "speculative_algorithm": "NGRAM",
             "max_running_requests": 8,
             "max_total_tokens": 2560,
             "page_size": 128,
@@ -143,6 +149,67 @@ def test_the_promise(path, options, draft):
         engines[name].close()
 
 
+def assert_replay_changes_nothing(engine, name):
+    """Plain at batch 8, against replayed trees at batch 1 with other chunks."""
+    prompts, params = default_prompts.built_in(engine, 8), mixed_params(8, 256)
+    prompts[0] = default_prompts.random_prompts(engine, [700])[0]
+    plain = engine.generate(prompts, params)
+    changes = {"max_running_requests": 1, "chunked_prefill_size": 100}
+    with engine.sibling(drafter=ReplayDrafter(plain), **changes) as other:
+        fill_pools_with_nan(other)
+        results = other.generate(prompts, params)
+    assert_same_bits(name, plain, results)
+    assert accept_length(results) >= 3
+
+
+PLAIN = {
+    "kernels": "hopper",
+    "speculative_algorithm": "NONE",
+    "max_running_requests": 8,
+    "context_length": 1024,
+    "chunked_prefill_size": 120,
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("scheme", "cache"), [("fp8", "fp8_e4m3"), ("nvfp4", "auto"), ("int4", "auto")]
+)
+def test_quantized_smollm2_keeps_the_promise(scheme, cache):
+    with Engine(DEFAULT_MODEL, quantization=scheme, kv_cache_dtype=cache, **PLAIN) as engine:
+        assert_replay_changes_nothing(engine, f"SmolLM2, {scheme}, cache {cache}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "encoding", "group", "cache"),
+    [
+        ("fp8", "float32", 128, "auto"),
+        ("fp8", "float8_e8m0fnu", 128, "fp8_e4m3"),
+        ("fp4", "float8_e4m3fn", 16, "fp8_e4m3"),
+        ("fp4", "float8_e8m0fnu", 32, "auto"),
+        ("int4", "float16", 128, "auto"),
+    ],
+    ids=["block fp8", "ue8m0", "nvfp4", "mxfp4", "gptq"],
+)
+def test_every_format_keeps_the_promise_at_real_widths(kind, encoding, group, cache, request):
+    shape = {"load_format": "dummy", "json_model_override_args": {"num_hidden_layers": 2}}
+    with Engine("qwen3-8b", kv_cache_dtype=cache, **shape, **PLAIN) as dense:
+        model = dense.model
+    for seed, layer in enumerate(model.layers):
+        attention, mlp = layer.attention, layer.mlp
+        for param in (attention.qkv, attention.out, mlp.gate, mlp.up, mlp.down):
+            weight = random_weight(kind, *param.shape, encoding, group, seed)
+            columns = np.random.default_rng(0).permutation(param.shape[1]).astype(np.int32)
+            weight = dataclasses.replace(
+                weight, gains=weight.gains / 16, columns=columns if kind == "int4" else None
+            )
+            param.set_value(model.kernels.prepare(weight, model.dtype))
+    with dense.sibling() as engine:
+        assert_replay_changes_nothing(engine, f"{request.node.callspec.id}, cache {cache}")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_model_drafting_for_itself_is_always_right(dtype):
@@ -152,6 +219,7 @@ def test_a_model_drafting_for_itself_is_always_right(dtype):
         "dtype": dtype,
         "max_running_requests": 2,
         "max_total_tokens": 2**17,
+        "disable_adaptive_width": True,
     }
     with Engine(TINY, speculative_draft_model_path=TINY, **options) as engine:
         results = engine.generate(prompts, params)

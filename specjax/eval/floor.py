@@ -68,5 +68,4 @@ def step_bytes(model: Decoder, cached_tokens: int) -> int:
     config = model.config
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
     looked_up = 0 if config.tied_embeddings else model.embedding[...].nbytes
-    token = 2 * config.layers * config.kv_heads * config.head_dim * model.dtype.itemsize
-    return weights - looked_up + cached_tokens * token
+    return weights - looked_up + cached_tokens * model.new_pool(1, 1).nbytes

@@ -31,6 +31,8 @@ def engine_facts(engine: specjax.Engine) -> dict[str, Any]:
     return {
         "kernels": engine.model.kernels.name,
         "dtype": engine.model.dtype.name,
+        "quantization": engine.options.quantization,
+        "fp8_cache": engine.model.config.fp8_cache,
         "random_weights": engine.options.load_format == "dummy",
         "drafter": type(engine.drafter).__name__,
         "nodes": engine.drafter.num_nodes,
