@@ -1,14 +1,12 @@
 """Drafts with DFlash or DSpark: one pass gives logits for every level of the tree."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels import Branches
 from specjax.drafters.base import CacheLayout, Context, Observed
 from specjax.drafters.learned import LearnedDrafter, past_of, unpad_rows
-from specjax.drafters.search import Children, Frontier, TreeShape, grow, likeliest
+from specjax.drafters.search import Children, Frontier, TreeShape, grow, grow_among, likeliest
 from specjax.drafters.tree import Tree
 from specjax.layers.blocks import Attention
 from specjax.layers.paged import PagedKV
@@ -108,44 +106,32 @@ class BlockDrafter(LearnedDrafter[BlockModel]):
     def _search_shortlists(
         self, context: Context, anchors: jax.Array, hidden: jax.Array, scores: jax.Array
     ) -> Tree:
-        """Computes the beliefs for all pairs of neighbours at once, and then only looks them up."""
         assert self.shortlist
-        batch, steps, _ = scores.shape
-        if self.model.markov_out is None:
-            found, beliefs = likeliest(scores, self.shortlist)
-            tokens, beliefs, states = self.target_ids(found), beliefs[:, :, None], None
+        if self.model.config.markov_rank:
+            found, states, beliefs = self._pairs(context, anchors, scores, self.shortlist)
         else:
-            guesses = self.target_ids(likeliest(scores[:, :-1], 1)[0][..., 0])
-            states = self.model.markov_state(jnp.concatenate([anchors, guesses], axis=1))
-            found, _ = likeliest(self._corrected(context, scores, states), self.shortlist)
-            tokens = self.target_ids(found)
-            before = jnp.broadcast_to(anchors[..., None], (batch, 1, tokens.shape[2]))
-            states = self.model.markov_state(jnp.concatenate([before, tokens[:, :-1]], axis=1))
-            pairs = (
-                states[..., None, :].astype(jnp.float32)
-                * self.model.markov_out[...][found][:, :, None]
-            )
-            pairs = scale(
-                pairs.sum(axis=-1).reshape(batch, steps, -1), context.sampling.temperature
-            )
-            base = jnp.take_along_axis(scores, found, axis=-1)[:, :, None]
-            beliefs = jax.nn.log_softmax(base + pairs.reshape(*found.shape, -1))
+            found, beliefs = likeliest(scores, self.shortlist)
+            states, beliefs = None, beliefs[:, :, None]
         beliefs += self._confidence(hidden[:, :, None], states)
-        size = tokens.shape[2]
-        beliefs = jnp.broadcast_to(beliefs, (batch, steps, size, size))
+        return grow_among(self.shape, self.target_ids(found), beliefs, self.deepest(context))
 
-        # During the search a token goes by its place in all the shortlists, laid end to end.
-        def children(parents: jax.Array, level: int) -> Children:
-            picked = beliefs[jnp.arange(batch)[:, None], level, parents % size]
-            return level * size + jnp.indices(picked.shape)[2], picked
+    def _pairs(
+        self, context: Context, anchors: jax.Array, scores: jax.Array, size: int
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The shortlists [batch, steps, size], their parents' Markov states, and the beliefs."""
+        assert self.model.markov_out is not None
+        # A guess at each parent lets in tokens that only the Markov head makes likely.
+        guesses = self.target_ids(likeliest(scores[:, :-1], 1)[0][..., 0])
+        states = self.model.markov_state(jnp.concatenate([anchors, guesses], axis=1))
+        found, _ = likeliest(self._corrected(context, scores, states), size)
 
-        def extend(_: None, nodes: Frontier) -> tuple[None, Children]:
-            return None, children(nodes.tokens, nodes.depth)
-
-        first = children(jnp.zeros_like(anchors), 0)
-        tree = grow(self.shape, first, extend, None, self.deepest(context))
-        tokens = jnp.take_along_axis(tokens.reshape(batch, -1), tree.tokens, axis=1)
-        return dataclasses.replace(tree, tokens=tokens)
+        first = jnp.broadcast_to(anchors[..., None], found[:, :1].shape)
+        parents = jnp.concatenate([first, self.target_ids(found[:, :-1])], axis=1)
+        states, rows = self.model.markov_state(parents), self.model.markov_out[...][found]
+        pairs = jnp.sum(states[..., None, :].astype(jnp.float32) * rows[:, :, None], axis=-1)
+        pairs = scale(pairs.reshape(len(found), -1, size), context.sampling.temperature)
+        base = jnp.take_along_axis(scores, found, axis=-1)[:, :, None]
+        return found, states, jax.nn.log_softmax(base + pairs.reshape(*found.shape, size))
 
 
 def _recent(cached: PagedKV, window: int) -> PagedKV:
