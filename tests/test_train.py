@@ -19,6 +19,7 @@ from specjax.train import answers, batches, export, fit
 from specjax.train.answers import Answer
 from specjax.train.design import ALGORITHMS, Design
 from specjax.train.features import Extractor, Features
+from specjax.train.held_out import hold_out
 from specjax.train.loss import Frozen, draft_logits
 from specjax.train.network import Network
 from tests.support import TINY, VOCAB, random_prompt, tiny_engine
@@ -110,7 +111,7 @@ def test_sampled_candidates_stand_for_the_whole_vocabulary():
 
 def test_held_out_prompts_are_never_trained_on():
     given = [answer_of([prompt, 5, sample], 1) for sample in range(3) for prompt in range(40)]
-    training, held = fit.hold_out(given)
+    training, held = hold_out(given)
     assert held
     assert not {x.tokens[0] for x in training} & {x.tokens[0] for x in held}
 

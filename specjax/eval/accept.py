@@ -20,6 +20,8 @@ from specjax.eval.report import Report, engine_facts
 from specjax.loading.prompt_file import FilePrompt, read_prompts
 from specjax.progress import track
 
+_DEPTHS_SHOWN = 8
+
 type _Group = tuple[str, str | None]  # A file, and a category in it.
 
 
@@ -139,6 +141,10 @@ def measure(args: argparse.Namespace) -> Report:
     if faults:
         verdict = "no, a fault: {prompt}, token {position}: {description}".format(**faults[0])
 
+    rows = _rows(speculative, plain)
+    for row in () if args.json else rows:
+        shares = row["acceptance_by_depth"][:_DEPTHS_SHOWN]
+        row["depths"] = " ".join(f"{100 * share:.0f}" for share in shares)
     return Report(
         headings={
             "category": "Category",
@@ -147,9 +153,9 @@ def measure(args: argparse.Namespace) -> Report:
             "plain_tokens_per_s": "Plain (token/s)",
             "tokens_per_s": "Speculative",
             "speed_up": "Speed-up",
-            "acceptance_by_depth": "% of rounds accepting depth 1, 2, ...",
+            "depths": "% accepted at depth 1, 2, ...",
         },
-        rows=_rows(speculative, plain),
+        rows=rows,
         notes=[
             f"Up to {engine.drafter.num_nodes} nodes a round.",
             f"Outputs identical: {verdict}.",

@@ -190,7 +190,9 @@ def _layout(engine: Engine, context_length: int, wanted: int) -> CacheLayout:
 
 def _generate(engine: Engine, recipe: Recipe, folder: Path, limits: Limits) -> None:
     parts = range(-(-recipe.size // _A_FILE))
-    missing = [part for part in parts if not _file(folder, part).exists()]
+    if not (missing := {part for part in parts if not _file(folder, part).exists()}):
+        return
+    numbers = [n for n in range(recipe.size) if n // _A_FILE in missing]
     jobs = _Jobs(engine, recipe)
     layout = _layout(engine, recipe.context_length, min(limits.batch, recipe.size))
     logger.info("Compiling to generate %d answers at a time.", layout.slots)
@@ -202,22 +204,21 @@ def _generate(engine: Engine, recipe: Recipe, folder: Path, limits: Limits) -> N
 
     def pending() -> Iterator[_Numbered]:
         nonlocal too_long
-        for part in missing:
-            for number in range(part * _A_FILE, min((part + 1) * _A_FILE, recipe.size)):
-                if time.perf_counter() - start > limits.seconds or held >= limits.tokens:
-                    return
-                if job := jobs.job(number):
-                    yield job
-                else:
-                    found[part][number], too_long = None, too_long + 1
+        for number in numbers:
+            if time.perf_counter() - start > limits.seconds or held >= limits.tokens:
+                return
+            if job := jobs.job(number):
+                yield job
+            else:
+                found[number // _A_FILE][number], too_long = None, too_long + 1
 
     def write(part: int) -> None:
         _write(_file(folder, part), [x for _, x in sorted(found.pop(part).items()) if x])
 
     def report() -> None:
         elapsed = time.perf_counter() - start
-        line = "Generated %d answers, %d tokens, in %.0f s: %.0f tokens/s."
-        logger.info(line, done, tokens, elapsed, tokens / elapsed)
+        line = "Generated %d of %d answers, %d tokens, in %.0f s: %.0f tokens/s."
+        logger.info(line, done, len(numbers), tokens, elapsed, tokens / elapsed)
 
     for number, answer in decoder.run(pending()):
         found[part := number // _A_FILE][number] = answer
@@ -264,7 +265,7 @@ def generate_answers(
         raise InputError(str(folder), f"has .npz files but no {MANIFEST}; name an empty folder")
     manifest = manifest or fresh | {"command": command, "complete": False}
     if manifest.get("recipe") != fresh["recipe"]:
-        advice = "leave the prompts out to use them, or name another folder in --answers"
+        advice = "repeat those, or name another folder in --answers"
         raise InputError(str(folder), f"holds answers from other prompts or settings; {advice}")
     if not manifest.get("complete"):
         write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2).encode())

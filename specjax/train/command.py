@@ -32,8 +32,15 @@ _ENGINE_FLAGS = (
     "quantization",
     "mem_fraction_static",
 )
-_PATHS = ("model_path", "tokenizer_path", "chat_template", "output", "prompts", "answers")
-_PATHS += ("init_from",)
+_PATHS = (
+    "model_path",
+    "tokenizer_path",
+    "chat_template",
+    "output",
+    "prompts",
+    "answers",
+    "init_from",
+)
 _USUAL_SELF_PROMPTS, _USUAL_STEPS = 50_000, 10_000
 
 
@@ -102,6 +109,8 @@ def _check(args: argparse.Namespace) -> None:
     for name, applies in (unused | {"taps": args.algorithm == "nextn"}).items():
         if applies and getattr(args, name) is not None:
             raise InputError(name, f"can't be set for {args.algorithm}")
+    if args.self_prompts == 0 and not (args.prompts or args.answers):
+        raise InputError("prompts", "are needed if the model is to write none")
     if not (args.output or (args.generate_only and args.answers)):
         raise InputError("output", "is needed, unless --generate-only fills --answers")
     if not args.generate_only:
@@ -170,6 +179,7 @@ def _generate(
 def _train(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     started = time.perf_counter()
     from specjax.train import export, fit  # The other commands start without Optax and Orbax.
+    from specjax.train.plan import Plan
 
     _check(args)
     command = _command_line(parser, args)
@@ -180,7 +190,11 @@ def _train(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     earlier = args.init_from and locate(args.init_from, weights=True, field="init_from")
     # The engine is here for its model, so it gets the least cache that it can have.
     options = {name: value for name in _ENGINE_FLAGS if (value := getattr(args, name))}
-    least = {"max_running_requests": 1, "max_total_tokens": 64, "speculative_algorithm": "NONE"}
+    least: dict[str, Any] = {
+        "max_running_requests": 1,
+        "max_total_tokens": 64,
+        "speculative_algorithm": "NONE",
+    }
     with Engine(**options | least) as engine:
         target, design = engine.model, _design(args, engine.model.config)
     if earlier:
@@ -197,7 +211,7 @@ def _train(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     totals = itertools.accumulate(len(answer.tokens) for answer in found)
     found = found[: bisect.bisect(list(totals), args.data_tokens or math.inf)]
 
-    plan = fit.Plan(
+    plan = Plan(
         steps=args.steps or (None if args.minutes else _USUAL_STEPS),
         seconds=args.minutes and 60 * args.minutes,
         batch_size=args.batch_size or (2 if target.device.platform == "cpu" else 24),

@@ -1,4 +1,4 @@
-"""The training loop, and the checkpoints that it resumes from."""
+"""The training loop."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from specjax import EngineError, InputError
+from specjax import EngineError
 from specjax.engine.memory import free_bytes
 from specjax.layers.sharding import sharding_of
 from specjax.models.decoder import Decoder
@@ -26,30 +26,18 @@ from specjax.train.batches import Candidates, Packed, Shape, Shard
 from specjax.train.checkpoints import Checkpoints, Progress
 from specjax.train.design import Design
 from specjax.train.features import Extractor, Features
+from specjax.train.held_out import accept_lengths, hold_out
 from specjax.train.loss import Frozen, loss, right_drafts
 from specjax.train.network import Network, Weights
+from specjax.train.plan import Plan, rate_at, share_done
 
 logger = logging.getLogger(__name__)
 
 _SHARD_BYTES = 15 * 2**27  # Under 2 GiB, so indices take 32 bits.
-_HELD_OUT = 256
 _CANDIDATES = 8192
 _LONGEST_GAP = 8192
 _STEPS_AHEAD = 4  # Enough to keep the device busy, and few enough to trust the clock.
-_RISING_STEPS = 150
 _REPORTS = 10
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
-    steps: int | None
-    seconds: float | None  # For the whole command. The run ends at whichever limit comes first.
-    batch_size: int
-    learning_rate: float
-    teacher_temperature: float
-    seed: int
-    checkpoint_seconds: float
-    memory_fraction: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,26 +47,6 @@ class Trained:
     sizes: np.ndarray
     steps: int
     accept_lengths: dict[str, float]  # Held out, by source.
-
-
-def hold_out(answers: Sequence[Answer]) -> tuple[list[Answer], list[Answer]]:
-    """Those to train on, and greedy ones to measure on. They have no prompt in common."""
-
-    def prompt(answer: Answer) -> bytes:
-        return answer.tokens[: answer.prompt_length].tobytes()
-
-    greedy = [answer for answer in answers if answer.greedy] or answers
-    held = list(greedy[: min(_HELD_OUT, 1 + len(greedy) // 16)])
-    prompts = set(map(prompt, held))
-    if not (rest := [answer for answer in answers if prompt(answer) not in prompts]):
-        raise InputError("prompts", "training needs answers to at least two different prompts")
-    return rest, held
-
-
-def _rate_at(progress: Progress) -> float:
-    """A short rise, a plateau, and a long straight fall to nothing."""
-    rise = max((progress.steps + 1) / _RISING_STEPS, progress.share / 0.1)
-    return min(rise, 1.0, (1 - progress.share) / 0.8)
 
 
 def _compile(function: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -104,7 +72,9 @@ class Trainer:
         self._row_bytes = len(self.network.feature_layers) * (config.width + 4)
         self._shards = batches.cut_into_shards(training, _SHARD_BYTES // self._row_bytes)
         self._rows = max(int(shard.starts[-1]) for shard in self._shards)
-        self._optimizer = self.network.optimizer(target.dtype)
+        # Gradients would underflow in float16.
+        self._dtype = jnp.dtype(jnp.bfloat16) if target.dtype == jnp.float16 else target.dtype
+        self._optimizer = self.network.optimizer(self._dtype)
         count = sum(int(np.prod(shape)) for shape in self.network.shapes.values())
         line = "Training %.1f million weights on %d answers; with their prompts, %d tokens."
         logger.info(line, count / 1e6, len(training), len(tokens))
@@ -113,20 +83,17 @@ class Trainer:
         self, state: Any, frozen: Frozen, features: Features, batch: Packed, *rest: Any
     ) -> tuple[Any, jax.Array]:
         (weights, moments), (candidates, rate) = state, rest
+        temperature = max(self._plan.teacher_temperature, 1e-3)
         value, gradient = jax.value_and_grad(loss)(
-            weights, self.network, frozen, features, batch, candidates, self._temperature
+            weights, self.network, frozen, features, batch, candidates, temperature
         )
         updates, moments = self._optimizer.update(gradient, moments, weights)
         return (optax.apply_updates(weights, optax.tree.scale(-rate, updates)), moments), value
 
-    @property
-    def _temperature(self) -> float:
-        return max(self._plan.teacher_temperature, 1e-3)
-
     def blank_arguments(self) -> tuple[Any, ...]:
         """Those of `step`, as shapes."""
 
-        def blank(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+        def blank(dtype: Any, *shape: int) -> Any:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=self._everywhere)
 
         target, network, size = self._target, self.network, self._candidates.size
@@ -137,8 +104,8 @@ class Trainer:
         return (
             (weights, jax.tree.map(lambda x: blank(x.dtype, *x.shape), moments)),
             Frozen(
-                target.embedding[...],
-                blank(target.dtype, *network.head.shape),
+                target.embedding[...].astype(self._dtype),
+                blank(self._dtype, *network.head.shape),
                 blank(jnp.float32, layers, width),
             ),
             Features(blank(jnp.int8, *rows, layers * width), blank(jnp.float32, *rows, layers)),
@@ -171,7 +138,7 @@ class Trainer:
                 weights = (first_weights or (lambda x: network.first_weights(x, plan.seed)))(sizes)
                 weights = jax.device_put(weights, self._everywhere)
                 state = weights, jax.jit(self._optimizer.init)(weights)
-            self._sizes, head = np.asarray(sizes), network.head.astype(target.dtype)
+            self._sizes, head = np.asarray(sizes), network.head.astype(self._dtype)
             placed = jax.device_put(
                 (state, Frozen(frozen.embedding, head, sizes)), self._everywhere
             )
@@ -216,7 +183,7 @@ class Trainer:
     ) -> Any:
         plan, before = self._plan, dataclasses.replace(progress)
         start = saved = reported = time.perf_counter()
-        schedule = _schedule(plan, before, spent=start - started)
+        schedule = share_done(plan, before, spent=start - started)
         gap = max(min(self._target.config.max_positions - self._shape.length, _LONGEST_GAP), 0)
         source = batches.training_batches(self._shards, self._shape, gap, plan.seed, before.steps)
         losses: collections.deque[jax.Array] = collections.deque()
@@ -231,10 +198,10 @@ class Trainer:
                 loaded = number
             assert features is not None
             candidates = self._candidates.draw(batch.tokens, plan.seed, progress.steps)
-            rate = np.float32(plan.learning_rate * _rate_at(progress))
+            rate = np.float32(plan.learning_rate * rate_at(progress))
             state, value = step(state, self._frozen, features.take(places), batch, candidates, rate)
             losses.append(value)
-            anchors += np.count_nonzero(batch.following)
+            anchors += int(np.count_nonzero(batch.following))
 
             now, tenth = time.perf_counter(), int(progress.share * _REPORTS)
             progress.steps, progress.seconds = progress.steps + 1, before.seconds + now - started
@@ -262,44 +229,12 @@ class Trainer:
         return state
 
     def _accept_lengths(self, weights: Weights) -> dict[str, float]:
-        """What a greedy chain of drafts would give on the held-out answers, round by round."""
-        held, launched = self._held, []
-        for places, batch in batches.every_anchor(held, self._shape):
+        def count(places: np.ndarray, batch: Packed) -> jax.Array:
             features = self._held_features.take(places)
-            counts = self._measure.result()(weights, self._frozen, features, batch)
-            launched.append((np.take_along_axis(places, batch.anchors, axis=1), batch, counts))
-        right = np.zeros(held.starts[-1], int)
-        for places, batch, counts in launched:
-            right[places[batch.following > 0]] = np.asarray(counts)[batch.following > 0]
-        tokens: collections.Counter[str] = collections.Counter()
-        rounds: collections.Counter[str] = collections.Counter()
-        for answer, start in zip(held.answers, held.starts, strict=False):
-            at, last = start + answer.prompt_length, start + len(answer.tokens) - 1
-            tokens[answer.source] += int(last - at)
-            while at < last:
-                at += 1 + right[at]
-                rounds[answer.source] += 1
-        return {source: tokens[source] / rounds[source] for source in sorted(tokens)}
+            return self._measure.result()(weights, self._frozen, features, batch)
+
+        return accept_lengths(self._held, self._shape, count)
 
 
 def _temporary_bytes(step: jax.stages.Compiled) -> int:
     return getattr(step.memory_analysis(), "temp_size_in_bytes", 0)
-
-
-def _schedule(plan: Plan, before: Progress, spent: float) -> Callable[[int, float], float]:
-    """From the steps taken, and the seconds that this run has trained, to the share done."""
-    left = np.inf
-    if plan.seconds:
-        left = plan.seconds - before.seconds - spent
-        if left < (least := 0.1 * plan.seconds * (1 - before.share)):
-            logger.warning(
-                "The time is nearly up. Training for %.0f s all the same.", left := least
-            )
-
-    def share(steps: int, seconds: float) -> float:
-        by_steps = steps / plan.steps if plan.steps else 0.0
-        if not plan.seconds:
-            return by_steps
-        return max(by_steps, before.share + (1 - before.share) * seconds / max(left, 1e-9))
-
-    return share

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from flax import nnx
 
 from pallas_kernels.backends import REFERENCE
 from pallas_kernels.norm.reference import rms_norm
@@ -25,12 +25,9 @@ _ANCHORS_A_PRODUCT = 8
 type _KeysValues = tuple[jax.Array, jax.Array]  # Each [..., kv_heads, head_dim].
 
 
-def _matmul(
-    x: jax.Array, weight: jax.Array, bias: jax.Array | None = None, out_dtype: DTypeLike = None
-) -> jax.Array:
+def _matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
     """With a float32 result, as the reference has, both backward products would be float32."""
-    y = x @ weight.T
-    return y if bias is None else y + bias
+    return x @ weight.T
 
 
 KERNELS = dataclasses.replace(
@@ -53,12 +50,9 @@ def _heads(
     qkv = weights.qkv[...].reshape(body.kv_heads, -1, body.head_dim, x.shape[-1])
     q = jnp.einsum("...w,hgdw->...hgd", x, qkv[:, :-2])  # Apart, as the context needs none.
     kv = jnp.einsum("...w,hgdw->...hgd", x, qkv[:, -2:])
-    if weights.qkv_bias is not None:
-        bias = weights.qkv_bias[...].reshape(qkv.shape[:-1])
-        q, kv = q + bias[:, :-2], kv + bias[:, -2:]
     cos, sin = (t[..., None, None, :] for t in body.rope.cos_sin(positions, body.head_dim))
 
-    def turn(y: jax.Array, norm: jax.Array | None, scale: float) -> jax.Array:
+    def turn(y: jax.Array, norm: nnx.Param | None, scale: float) -> jax.Array:
         a, b = jnp.split(y if norm is None else rms_norm(y, norm[...], weights.eps), 2, axis=-1)
         return (jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1) * scale).astype(x.dtype)
 
@@ -112,11 +106,11 @@ def _block(model: BlockModel, context: jax.Array, batch: Packed) -> jax.Array:
 
     def attend(_: int, weights: Attention, x: jax.Array) -> jax.Array:
         q, own = _heads(config.body, weights, x.reshape(*tokens.shape, -1), positions)
-        _, past = _heads(config.body, weights, context, batch.positions)
+        past = _heads(config.body, weights, context, batch.positions)[1]
         return _attend(weights, q, past, visible, own)
 
     z = model(KERNELS, model.vocabulary.embed(tokens.ravel()), attend)
-    return z.reshape(*tokens.shape, -1)[:, :, -config.drafts :]
+    return z.reshape(*tokens.shape, -1)
 
 
 def _shifted(model: ShiftedModel, states: jax.Array, batch: Packed, depth: int) -> jax.Array:

@@ -28,9 +28,8 @@ class Frozen:
 
 def _ahead(batch: Packed, depth: int) -> tuple[jax.Array, jax.Array]:
     """[rows, anchors, depth]: where the token before each draft stands, and whether it counts."""
-    return batch.anchors[..., None] + jnp.arange(depth), batch.following[..., None] > jnp.arange(
-        depth
-    )
+    steps = jnp.arange(depth)
+    return batch.anchors[..., None] + steps, batch.following[..., None] > steps
 
 
 def draft_logits(
