@@ -1,7 +1,7 @@
 """The trainer: that it trains what the engine runs, that it learns, and that it resumes."""
 
 import json
-import logging
+import re
 import shutil
 
 import jax
@@ -131,6 +131,7 @@ def run(tmp_path_factory):
     (folder / "words.txt").write_text("\n".join([*WORDS, "too long " * 40]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(answers, "_A_FILE", 8)
+        patch.setattr(fit, "_SHARD_BYTES", 50_000)  # Several shards.
         assert train(folder, "whole") == 0
         yield folder
 
@@ -141,7 +142,8 @@ def train(folder, output, *flags):
 
 
 def test_training_raises_the_real_accept_length(run):
-    with tiny_engine(speculative_draft_model_path=run / "whole", **CHAIN) as engine:
+    few_shapes = {"max_running_requests": 1, "chunked_prefill_size": 64, "context_length": 64}
+    with tiny_engine(speculative_draft_model_path=run / "whole", **CHAIN, **few_shapes) as engine:
         found, _ = answers.read_answers(engine, [run / "whole-work" / "answers"])
         greedy = [answer for answer in found if answer.greedy]
         prompts = [answer.tokens[: answer.prompt_length] for answer in greedy]
@@ -180,9 +182,10 @@ def test_a_killed_run_resumes_to_the_same_weights(run, monkeypatch, caplog):
         patch.setattr(fit.Checkpoints, "save", save_and_die)
         assert train(run, "killed", "--checkpoint-seconds", "0") == 130
     caplog.clear()
-    with caplog.at_level(logging.INFO):
-        assert train(run, "killed") == 0
+    monkeypatch.setattr(fit, "free_bytes", lambda *_: 0)  # Nor does it matter what is kept.
+    assert train(run, "killed") == 0
     assert "Resuming after step 50." in caplog.text
+    assert re.search(r"([2-9]) of \1 parts of the features", caplog.text)
     assert "Generated" not in caplog.text
     whole, resumed = (
         jax.tree.leaves({name: x.read() for name, x in open_tensors(run / output).items()})
