@@ -194,7 +194,8 @@ def test_quantized_smollm2_keeps_the_promise(scheme, cache):
     ids=["block fp8", "ue8m0", "nvfp4", "mxfp4", "gptq"],
 )
 def test_every_format_keeps_the_promise_at_real_widths(kind, encoding, group, cache, request):
-    shape = {"load_format": "dummy", "json_model_override_args": {"num_hidden_layers": 2}}
+    smaller = {"num_hidden_layers": 2, "vocab_size": 8192, "eos_token_id": 2}
+    shape = {"load_format": "dummy", "json_model_override_args": smaller}
     with Engine("qwen3-8b", kv_cache_dtype=cache, **shape, **PLAIN) as dense:
         model = dense.model
     for seed, layer in enumerate(model.layers):

@@ -76,15 +76,20 @@ def rounds(
         return _as_one_round(outcome), cache, None
     like = one.eval_shape(model, drafter, cache)[0]
 
+    # XLA's CUDA graphs read a condition out of order unless it is computed here: a loop on a
+    # ready-made flag runs too often, or never.
+    def goes_on(state: _Progress) -> jax.Array:
+        count, _, _, finished = state
+        return (count < repeats) & ~finished
+
     def again(state: _Progress) -> _Progress:
-        done, words, cache, _ = state
+        count, words, cache, _ = state
         outcome, cache = one(model, drafter, cache)
-        more = (done + 1 < repeats) & ~outcome.accepted.done.all()
-        return done + 1, words.at[done].set(pack(outcome)), cache, more
+        return count + 1, words.at[count].set(pack(outcome)), cache, outcome.accepted.done.all()
 
     blank = jnp.zeros((most, jax.eval_shape(pack, like).size), jnp.int32)
-    start = jnp.int32(0), blank, cache, jnp.bool(True)
-    _, words, cache, _ = jax.lax.while_loop(lambda state: state[-1], again, start)
+    start = jnp.int32(0), blank, cache, jnp.bool(False)
+    _, words, cache, _ = jax.lax.while_loop(goes_on, again, start)
     return jax.vmap(lambda row: unpack(row, like))(words), cache, None
 
 
