@@ -116,6 +116,21 @@ def times(small: jax.Array, scale: jax.Array, interpret: bool) -> jax.Array:
     return jnp.where(bits & 0x7F80, small * scale, subnormal.astype(small.dtype))
 
 
+def cluster_barrier() -> None:
+    """Waits for every thread of the cluster, and orders their use of each other's memory.
+
+    After a `plgpu.ClusterBarrier`, a block can read what another held before its last write.
+    """
+
+    @plgpu.inline_mgpu()
+    def meet(_: Any) -> None:
+        mgpu.utils.inline_ptx(
+            "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;", has_side_effects=True
+        )
+
+    meet()
+
+
 def launch(
     body: Callable[..., None],
     *,

@@ -144,3 +144,12 @@ def test_rows_have_the_same_bits_at_any_row_count(n, k, kind, encoding, group):
     assert error(full[:64, :n], wide(x[:64]) @ decoded(gate).T) < BF16_ERROR
     for rows in (1, 24, 64):
         np.testing.assert_array_equal(both(x[5 : 5 + rows]), full[5 : 5 + rows])
+
+
+@pytest.mark.gpu
+def test_a_cluster_never_reads_sums_before_they_are_written():
+    """Without a fence across the cluster, about one call in 20 goes wrong at this shape."""
+    kernels, x = pallas_kernels.hopper(), normal(0, 16, 4096)
+    weight = kernels.prepare(random_weight("fp8", 4096, 4096), x.dtype)
+    results = jax.device_get([kernels.matmul(x, weight) for _ in range(2000)])
+    assert len({result.tobytes() for result in results}) == 1

@@ -81,15 +81,9 @@ def _added(a: _Sums, b: _Sums) -> _Sums:
     return [i + j for i, j in zip(a, b, strict=True)]
 
 
-def _share_out(
-    mine: _Sums, smems: Sequence[Ref], barrier: Ref, size: int, write: Callable[..., None]
-) -> None:
+def _share_out(mine: _Sums, smems: Sequence[Ref], size: int, write: Callable[..., None]) -> None:
     """Adds up the sums of a cluster's blocks. They take turns at slices of 8 rows."""
     slices = smems[0].shape[0]
-
-    def meet() -> None:
-        plgpu.barrier_arrive(barrier)
-        plgpu.barrier_wait(barrier)
 
     def sums_of(split: int, i: jax.Array) -> _Sums:
         return [
@@ -99,13 +93,13 @@ def _share_out(
     for smem, total in zip(smems, mine, strict=True):
         for i in range(slices):
             smem[i] = total[:, 8 * i : 8 * i + 8]
-    meet()
+    mosaic.cluster_barrier()
 
     @pl.loop(jax.lax.axis_index("split"), slices, step=size)
     def _(i: jax.Array) -> None:
         write(functools.reduce(_added, (sums_of(split, i) for split in range(size))), 8 * i)
 
-    meet()  # A block's memory goes when it ends.
+    mosaic.cluster_barrier()  # A block's memory goes when it ends.
 
 
 def product(
@@ -208,8 +202,7 @@ def product(
             plgpu.copy_smem_to_gmem(staged, out_ref.at[pl.ds(my_rows.start + row, shape[1]), my_n])
 
         if exchange:
-            smems, barrier = exchange
-            _share_out(mine, smems, barrier, tiles.cluster, write)
+            _share_out(mine, exchange, tiles.cluster, write)
         else:
             write(mine, 0)
         plgpu.wait_smem_to_gmem(0)
@@ -219,10 +212,7 @@ def product(
         mosaic.swizzled((tiles.stages, tiles.units * MMA_ROWS, words.shape[-1]), words.dtype),
         *(plgpu.SMEM((tiles.stages, step_k // like.group, MMA_ROWS), a.dtype) for a in by_group),
     ]
-    exchange = (
-        [plgpu.SMEM((tiles.rows // 8, MMA_ROWS, 8), jnp.float32)] * len(weights),
-        plgpu.ClusterBarrier(collective_axes=("split",)),
-    )
+    exchange = [plgpu.SMEM((tiles.rows // 8, MMA_ROWS, 8), jnp.float32)] * len(weights)
     out = mosaic.launch(
         kernel,
         name=f"matmul_{like.kind}",
