@@ -133,6 +133,7 @@ def test_the_promise(path, options, draft):
             "speculative_draft_model_path": draft,
             "speculative_eagle_topk": 4,
         }
+        variants["bundled drafter, adaptive, batch 1"] = alone | {"disable_adaptive_width": False}
     engines = {
         name: engine.sibling(**{"speculative_algorithm": "AUTO"} | v)
         for name, v in variants.items()

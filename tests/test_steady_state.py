@@ -12,13 +12,31 @@ import pytest
 from specjax import SamplingParams
 from tests.support import FIXTURES, TINY, VOCAB, on_core, random_prompt, tiny_engine
 
+DRAFTERS = FIXTURES / "drafters"
+MIMO = {
+    "path": DRAFTERS / "mimo",
+    "tokenizer_path": TINY,
+    "max_running_requests": 1,
+    "json_model_override_args": {"eos_token_id": 1},
+}
 SETUPS = {
-    "llama, plain": {"path": FIXTURES / "llama3", "speculative_algorithm": "NONE"},
+    "llama, plain, quantized": {
+        "path": FIXTURES / "llama3",
+        "speculative_algorithm": "NONE",
+        "quantization": "nvfp4",
+        "kv_cache_dtype": "fp8_e4m3",
+    },
     "qwen2, n-gram": {"path": FIXTURES / "qwen2", "dtype": "bfloat16"},
     "qwen3, standalone tree": {
         "speculative_draft_model_path": TINY,
         "speculative_eagle_topk": 2,
         "num_continuous_decode_steps": 2,
+    },
+    "mimo, its own head, adaptive": MIMO | {"disable_adaptive_width": False},
+    "dspark tree": MIMO
+    | {
+        "speculative_draft_model_path": DRAFTERS / "deepspec-dspark",
+        "speculative_num_draft_tokens": 8,
     },
 }
 EVERY_OPTION = SamplingParams(
@@ -113,7 +131,9 @@ def test_the_next_step_is_launched_before_the_last_is_read(warm_engine, monkeypa
     monkeypatch.setattr(
         runner, "executables", {k: sealing(e) for k, e in runner.executables.items()}
     )
-    warm_engine.generate([random_prompt(0, 40), [7]], EVERY_OPTION)
+    warm_engine.generate(
+        [random_prompt(0, 40), [7]][: warm_engine.max_running_requests], EVERY_OPTION
+    )
     on_core(warm_engine, lambda core: setattr(runner, "cache", unseal(runner.cache)))
     assert len(launches) > 6
     assert all(step < launched for step, launched in waits if step < len(launches))

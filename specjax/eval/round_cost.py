@@ -11,10 +11,11 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from specjax import Engine, InputError, SamplingParams, commands
 from specjax.errors import check_int
-from specjax.eval import floor
-from specjax.eval.prompts import random_prompts
+from specjax.eval import floor, prompts
 from specjax.eval.report import Report, engine_facts
 
 _WARM_ROUNDS = 24
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--context", type=int, default=1024, help="tokens in each prompt")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=64, help="how many to time")
+    prompts.add_file_flag(parser, "joined and repeated to fill --context; default: random ids")
     commands.add_sampling_flags(parser, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
 
@@ -34,10 +36,20 @@ def mean_gap(times: Sequence[float]) -> float:
 
 
 def seconds_a_round(
-    engine: Engine, context: int, batch: int, rounds: int, params: SamplingParams
+    engine: Engine,
+    context: int,
+    batch: int,
+    rounds: int,
+    params: SamplingParams,
+    text: Sequence[int] = (),
 ) -> float:
     """The mean time between a request's deltas while the whole batch is decoding."""
-    with engine.stream(random_prompts(engine, [context] * batch), params) as stream:
+    given = (
+        np.resize(text, (batch, context))
+        if text
+        else prompts.random_prompts(engine, [context] * batch)
+    )
+    with engine.stream(given, params) as stream:
 
         def arrivals() -> Iterator[float]:
             for delta in stream:
@@ -63,11 +75,13 @@ def measure(args: argparse.Namespace) -> Report:
     options = commands.engine_options(args, max_running_requests=batch)
     options["force_single_token_verify"] = True
     check_int("max_running_requests", options["max_running_requests"], batch)
+    read = prompts.read_files(args)
     rate = floor.read_rate()
     with Engine(**options) as engine:
-        speculative = seconds_a_round(engine, context, batch, rounds, params)
+        text = [token for prompt in read for token in prompts.from_file(engine, prompt)]
+        speculative = seconds_a_round(engine, context, batch, rounds, params, text)
     with engine.sibling(speculative_algorithm="NONE") as other:
-        plain = seconds_a_round(other, context, batch, rounds, params)
+        plain = seconds_a_round(other, context, batch, rounds, params, text)
 
     least = floor.step_bytes(engine.model, batch * context) / rate
     row = {
