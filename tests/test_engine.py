@@ -104,6 +104,8 @@ def test_a_repeated_prefix_is_reused_and_changes_nothing(engine):
         ([""], SHORT, "prompt: is empty"),
         ([[]], SHORT, "prompt: is empty"),
         ([[5] * 128], SHORT, "prompt: has 128 tokens, but the context of 128"),
+        (["a" * 10**6], SHORT, "prompt: is too long for the context of 128"),
+        ([{"role": "user", "content": "a" * 10**6}], SHORT, "prompt: is too long"),
         ([[5], [300]], SHORT, "prompt: token id 300 is outside"),
         ([[-1]], SHORT, "prompt: token id -1 is outside"),
         ([[1.0]], SHORT, "prompt: token ids must be integers"),

@@ -11,10 +11,9 @@ from typing import Any
 
 from specjax import Delta, Engine, EngineError, InputError, Result, SamplingParams
 from specjax.engine.engine import Stats
-from specjax.engine.prompts import token_ids
+from specjax.engine.prompts import characters, token_ids
 from specjax.engine.streams import AsyncStream
 from specjax.errors import check_int
-from specjax.loading.chat import plain
 from specjax_serving.errors import (
     GenerationError,
     OverloadedError,
@@ -27,13 +26,6 @@ logger = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 0.5
 _LARGE_INPUT = 2**16
-
-
-def _characters(prompt: object) -> int:
-    """Of text, or of the text in a chat."""
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
-        return sum(len(plain(message)["content"]) for message in prompt)
-    return len(prompt) if isinstance(prompt, str) else 0
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
@@ -141,19 +133,16 @@ class Service:
         return scheme.lower() == "bearer" and hmac.compare_digest(given, expected)
 
     async def tokenize(self, prompt: object, variables: Mapping[str, Any]) -> list[int]:
+        tokenizer, context_length = self.engine.tokenizer, self.engine.context_length
         async with self._turn_to_tokenize([prompt]):
-            return await asyncio.to_thread(token_ids, prompt, self.engine.tokenizer, variables)
+            return await asyncio.to_thread(token_ids, prompt, tokenizer, variables, context_length)
 
     def _turn_to_tokenize(
         self, prompts: Sequence[object]
     ) -> contextlib.AbstractAsyncContextManager[None]:
-        """Refuses text that can't fit. Large inputs take turns, so that small ones never wait."""
-        sizes, tokenizer = list(map(_characters, prompts)), self.engine.tokenizer
-        if tokenizer and max(sizes) > self.engine.context_length * tokenizer.longest_token:
-            raise InputError(
-                "prompt", f"is too long for the context of {self.engine.context_length} tokens"
-            )
-        return self._large_inputs if sum(sizes) > _LARGE_INPUT else contextlib.nullcontext()
+        """Large inputs take turns, so that small ones never wait."""
+        large = sum(map(characters, prompts)) > _LARGE_INPUT
+        return self._large_inputs if large else contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
     async def generate(

@@ -225,9 +225,8 @@ class Engine:
         prepared: list[tuple[Request, Output, Constraint | None]] = []
         for index, one in enumerate(params_for_each(params, len(items), config)):
             one = _with_control_stops(one, self.tokenizer)
-            ids = checked_prompt(
-                token_ids(items[index], self.tokenizer, variables), config, self.context_length
-            )
+            ids = token_ids(items[index], self.tokenizer, variables, self.context_length)
+            ids = checked_prompt(ids, config, self.context_length)
             limit = length_limit(len(ids), one, self.context_length)
             needed = limit if one.max_new_tokens else len(ids) + 1
             if needed > self.pool_tokens:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specjax.errors import InputError
-from specjax.loading.chat import Message
+from specjax.loading.chat import Message, plain
 from specjax.loading.tokenizer import Tokenizer
 
 type Prompt = str | Sequence[int] | Sequence[Message]
@@ -26,10 +26,26 @@ def each_prompt(prompts: object) -> list[object]:
     return [items] if items and isinstance(items[0], numbers.Number | Mapping) else items
 
 
+def characters(prompt: object) -> int:
+    """Of text, or of the text in a chat."""
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        return sum(len(plain(message)["content"]) for message in prompt)
+    return len(prompt) if isinstance(prompt, str) else 0
+
+
 def token_ids(
-    prompt: object, tokenizer: Tokenizer | None, variables: Mapping[str, Any] | None = None
+    prompt: object,
+    tokenizer: Tokenizer | None,
+    variables: Mapping[str, Any] | None = None,
+    context_length: int | None = None,
 ) -> list[Any]:
-    """`variables` go to the chat template."""
+    """`variables` go to the chat template. Text far beyond `context_length` is refused unread."""
+    if (
+        tokenizer
+        and context_length
+        and characters(prompt) > context_length * tokenizer.longest_token
+    ):
+        raise InputError("prompt", f"is too long for the context of {context_length} tokens")
     if isinstance(prompt, str):
         return _needed(tokenizer).encode(prompt) if prompt else []
     items = _as_list(prompt, "prompt", "text, a list of token ids or a list of chat messages")
