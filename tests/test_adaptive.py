@@ -89,6 +89,14 @@ def test_it_comes_back_when_drafting_pays_again(rows):
     assert simulation.speed(0.7, rounds=1000) > 2
 
 
+def test_a_width_that_was_timed_in_a_slow_spell_gets_another_look():
+    simulation = Simulation({1: 5, 16: 7.5})
+    simulation.speed(0.7, rounds=50)
+    simulation.costs = {1: 1, 16: 1.5}
+    simulation.speed(0, rounds=2100)
+    assert simulation.speed(0, rounds=500) > 0.95
+
+
 def test_confidence_alone_brings_a_cheap_drafter_back_at_once():
     simulation = Simulation({1: 1, 16: 1.3}, sleeps=False)
     simulation.speed(0.7, rounds=20)

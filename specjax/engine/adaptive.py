@@ -17,7 +17,8 @@ _TRIAL_ROUNDS = 4
 _TRIAL_SHARE = 0.02  # Of the time, at most this is spent on widths that seem worse.
 _TRIAL_GAP = 32  # The fewest rounds between trials.
 _MARGIN = 1.02  # A width takes over only if it is this much faster.
-_HOPELESS = 1.4  # A narrower width that is this much slower needs no second look.
+_HOPELESS = 1.4  # A narrower width that is this much slower needs no second look,
+_STALE_ROUNDS = 2048  # until so many rounds later: it may have been timed under another load.
 _PAYBACK_TOKENS = 256  # Catching up must pay for itself within so many tokens a request.
 _MEMORY = 0.92  # How much of the evidence outlasts a round.
 _FREE_ROWS = 32  # Up to here a narrower tree saves too little to be worth compiling.
@@ -125,12 +126,15 @@ class Tuner:
         if best > 1 and any(missed):
             return Choice(best, [row for row, tokens in enumerate(missed) if tokens])
 
+        idle = {w: self._rounds - self._last_run[Shape(rows, nodes=w)] for w in costs if w != best}
         rivals = [
-            w for w in costs if w > best or (w < best and a_token[w] < _HOPELESS * a_token[best])
+            w
+            for w in idle
+            if w > best or a_token[w] < _HOPELESS * a_token[best] or idle[w] > _STALE_ROUNDS
         ]
         if not rivals or self._rounds < self._trial_end + _TRIAL_GAP:
             return Choice(best)
-        rival = min(rivals, key=lambda w: self._last_run[Shape(rows, nodes=w)])
+        rival = max(rivals, key=idle.__getitem__)
         loss = _TRIAL_ROUNDS * max(costs[rival] - self._acceptance.length(rival) * a_token[best], 0)
         # A trial needs one request that the drafter is up to date with, or leaves all behind.
         behind = min(missed) if rival > 1 else _TRIAL_ROUNDS * len(missed) * self.sleeps
