@@ -1,48 +1,74 @@
 """The scheduler against a pretend device, which checks every page that a step reads or writes."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from specjax.engine.adaptive import Choice
+from specjax.engine.planner import Planner
 from specjax.scheduler.pages import Pages
 from specjax.scheduler.scheduler import Capacity, Request, Scheduler
 
 
 class Device:
-    """Runs steps at once. Each cell of its pool holds the prefix that its key would stand for."""
+    """Runs steps at once. Each cell of its pools holds the prefix that its key would stand for."""
 
-    def __init__(self, capacity, rng):
-        self.capacity, self.rng, self.pool, self.slots = capacity, rng, {}, {}
+    def __init__(self, capacity, rng, compiled):
+        self.capacity, self.rng, self.slots = capacity, rng, {}
+        self.pool, self.draft_pool, self.compiled = {}, {}, set(compiled)
 
     def run(self, step):
+        """The tokens of each stay in each of the step's rounds."""
+        if step.shape.prefill_width and step.shape not in self.compiled:
+            assert not step.stays[0].rewound
+            self.compiled.add(step.shape)
         for stay in step.admitted:
             self.slots[stay.slot] = {"tokens": list(stay.request.tokens), "length": stay.shared}
-        writes, outputs = {}, []
+        return [pair for _ in range(step.repeats) for pair in self._once(step)]
+
+    def _once(self, step):
+        writes, draft_writes, outputs = {}, {}, []
+        size, ahead = self.capacity.page_size, self.capacity.lookahead
         for stay in step.stays:
-            slot, size = self.slots[stay.slot], self.capacity.page_size
+            slot = self.slots[stay.slot]
             tokens, start = slot["tokens"], slot["length"]
             if step.shape.prefill_width:
                 end = min(start + step.shape.prefill_width, stay.given)
             else:
-                end = min(
-                    start + self.rng.randint(1, self.capacity.tokens_a_round),
-                    stay.request.limit - 1,
-                )
+                gain = self.rng.randint(1, step.shape.nodes or self.capacity.tokens_a_round)
+                end = min(start + gain, stay.request.limit - 1)
             known = len(tokens)
             while len(tokens) <= end:
-                tokens.append(sum(tokens) % 3)
+                tokens.append(following(tokens))
             assert len(stay.pages) * size > end  # A drafter may store the newest token too.
             for position in range(end):
                 cell = stay.pages[position // size], position % size
+                ours, drafters = tokens[: position + 1], tokens[: position + 1 + ahead]
                 if position < start:
-                    assert self.pool[cell] == tokens[: position + 1]
+                    assert self.pool[cell] == ours
+                    assert stay.behind or self.draft_pool[cell] == drafters
                 else:
                     assert cell not in writes
-                    writes[cell] = tokens[: position + 1]
+                    writes[cell] = ours
+                    draft_writes[cell] = None if stay.behind else drafters
             slot["length"] = end
-            outputs.append(tokens[known:])
+            outputs.append((stay, tokens[known:]))
         self.pool |= writes
+        self.draft_pool |= draft_writes
         return outputs
+
+
+def following(tokens):
+    return (sum(tokens) + len(tokens) // 9) % 3
+
+
+def random_tuner(rng, nodes):
+    def choose(rows, missed):
+        behind = [row for row, tokens in enumerate(missed) if tokens and rng.random() < 0.3]
+        return Choice(rng.choice([1, nodes, nodes]), behind)
+
+    return SimpleNamespace(choose=choose, nodes=nodes, sleeps=True)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -50,37 +76,46 @@ def test_every_request_ends_and_reads_only_its_own_prefix(seed):
     rng = random.Random(seed)
     size = rng.choice([1, 4, 16])
     capacity = Capacity(
-        rng.randint(1, 6),
-        rng.choice([96, 400]) // size,
-        size,
-        rng.choice([5, 128]),
-        rng.randint(1, 9),
-        seed % 4 > 0,
+        slots=rng.randint(1, 6),
+        pages=rng.choice([96, 400]) // size,
+        page_size=size,
+        chunk=rng.choice([5, 128, 512]),
+        tokens_a_round=rng.randint(1, 9),
+        prefix_cache=seed % 4 > 0,
+        lookahead=rng.randrange(2),
     )
-    scheduler, device, unread = Scheduler(capacity), Device(capacity, rng), None
-    arriving = [
-        Request([0] * rng.randint(1, 50) + [rng.randrange(3)], rng.randint(52, 96))
-        for _ in range(30)
-    ]
-    requests, aborted = list(arriving), set()
+    scheduler, unread = Scheduler(capacity), []
+    tuner = random_tuner(rng, capacity.tokens_a_round) if seed % 3 else None
+    planner, overlap = Planner(scheduler, tuner, range(rng.randint(1, 4), 5)), seed % 5 > 0
+    device = Device(capacity, rng, planner.decoding_shapes(scheduler.round_shapes))
+    prompts, aborted = {}, set()
     for _ in range(10_000):
-        if arriving and rng.random() < 0.5:
-            scheduler.add(arriving.pop())
+        if len(prompts) < 30 and rng.random() < 0.5:
+            # Some go on from another's output, as a chat does.
+            earlier = rng.choice([[0] * 50, *(request.tokens for request in prompts)])
+            prompt = [*earlier[: rng.randint(1, 50)], rng.randrange(3)]
+            request = Request(list(prompt), rng.randint(52, 96), rng.random() < 0.1)
+            prompts[request] = prompt
+            scheduler.add(request)
         if scheduler.running and rng.random() < 0.01:
             aborted.add(victim := rng.choice(list(scheduler.running)))
             scheduler.remove(victim)
         if rng.random() < 0.01:
             scheduler.pages.forget()
-        step = scheduler.next_step()
-        last, unread = unread, step and list(zip(step.stays, device.run(step), strict=True))
-        for stay, tokens in last or ():
+        step = planner.next_step(may_repeat=rng.random() < 0.8)
+        launched = device.run(step) if step else []
+        read, unread = (unread, launched) if overlap else (launched, [])
+        for stay, tokens in read:
             if scheduler.is_current(stay) and tokens:
                 scheduler.record(stay, tokens)
                 if len(stay.request.tokens) == stay.request.limit:
                     scheduler.remove(stay.request)
-        if not (arriving or scheduler.waiting or scheduler.running):
+        if len(prompts) == 30 and not (scheduler.waiting or scheduler.running):
             break
-    assert all(len(r.tokens) == r.limit or r in aborted for r in requests)
+    for request, tokens in prompts.items():
+        while len(tokens) < (len(request.tokens) if request in aborted else request.limit):
+            tokens.append(following(tokens))
+        assert request.tokens == tokens
     assert scheduler.pages.available == capacity.pages
 
 

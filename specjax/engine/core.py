@@ -102,11 +102,12 @@ class Core:
         self.runner.prepare(
             [
                 *self.scheduler.prefill_shapes,
-                *self.planner.at_every_width(rounds),
+                *self.planner.decoding_shapes(rounds),
                 *previews,
                 "score",
             ]
         )
+        self.scheduler.compiled_prefills.update(self.scheduler.prefill_shapes)
 
     def turn(self) -> None:
         step = self.planner.next_step(may_repeat=not self._constrained)
@@ -151,7 +152,7 @@ class Core:
         """All that these requests could need once they decode, so that decoding never pauses."""
         rounds = self.scheduler.round_shapes
         rounds = rounds[: 1 + sum(shape.rows < len(self._jobs) for shape in rounds)]
-        programs: list[Program] = [step.shape, *self.planner.at_every_width(rounds)]
+        programs: list[Program] = [step.shape, *self.planner.decoding_shapes(rounds)]
         running = [self._jobs[request] for request in self.scheduler.running]
         if any(job.constraint for job in running):
             programs += [Preview(shape.rows) for shape in rounds]

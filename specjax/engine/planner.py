@@ -29,10 +29,12 @@ class Planner:
         self.rounds_by_width: collections.Counter[int] = collections.Counter()
         self._wanted = collections.deque([0.0], maxlen=3)
 
-    def at_every_width(self, rounds: Sequence[Shape]) -> list[Shape]:
+    def decoding_shapes(self, rounds: Sequence[Shape]) -> list[Shape]:
+        """The rounds at every width and, if the drafter may have to catch up, the least prefill."""
         if self.tuner is None:
             return list(rounds)
-        return [Shape(s.rows, nodes=w) for s in rounds for w in widths(s.rows, self.tuner.nodes)]
+        shapes = [Shape(s.rows, nodes=w) for s in rounds for w in widths(s.rows, self.tuner.nodes)]
+        return [*shapes, self.scheduler.prefill_shapes[0]] if self.tuner.sleeps else shapes
 
     def next_step(self, may_repeat: bool) -> Step | None:
         wanted = math.ceil(statistics.median(self._wanted))

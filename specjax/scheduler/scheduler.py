@@ -36,6 +36,7 @@ class Stay:
     filled: bool = False  # Whether its slot on the device has been set up.
     observed: int = 0  # The tokens that the drafter is known to have seen.
     behind: bool = False  # Whether a round has run without the drafter since.
+    rewound: bool = False
 
     @property
     def decoding(self) -> bool:
@@ -75,6 +76,7 @@ class Scheduler:
         self.preemptions = 0
         self.round_shapes = round_shapes(capacity.slots)
         self.prefill_shapes = prefill_shapes(capacity.slots, capacity.chunk)
+        self.compiled_prefills = {self.prefill_shapes[0]}  # See `Planner.decoding_shapes`.
         self._free_slots = list(reversed(range(capacity.slots)))
         self._just_prefilled = False
 
@@ -107,10 +109,10 @@ class Scheduler:
 
     def rewind(self, stay: Stay) -> None:
         """Prefills again what the drafter has missed. It is a new stay, on the same pages."""
-        request = stay.request
-        start = len(request.tokens) - self.missed(stay)
+        request, known = stay.request, len(stay.request.tokens)
+        start = known - self.missed(stay)
         self.running[request] = Stay(
-            request, stay.slot, stay.pages, len(request.tokens), start, start, stay.published
+            request, stay.slot, stay.pages, known, start, start, stay.published, rewound=True
         )
 
     def next_step(self, repeats: int = 1) -> Step | None:
@@ -156,9 +158,8 @@ class Scheduler:
 
         if (first := another()) is None:
             return None
-        widths = (shape.prefill_width or 0 for shape in self.prefill_shapes)
-        width = next((w for w in widths if w >= first.given - first.prefilled), self.capacity.chunk)
-        shapes = [shape for shape in self.prefill_shapes if shape.prefill_width == width]
+        shapes = self._shapes_for(first)
+        width = shapes[0].prefill_width or 0
         stays = [first]
         while len(stays) < shapes[-1].rows and (stay := another()):
             stays.append(stay)
@@ -168,7 +169,17 @@ class Scheduler:
             stay.unread += stay.prefilled == stay.given
             self._publish(stay, stay.prefilled)
         shape = next(shape for shape in shapes if shape.rows >= len(stays))
+        self.compiled_prefills.add(shape)
         return Step(shape, stays, admitted, starts)
+
+    def _shapes_for(self, stay: Stay) -> list[Shape]:
+        """Those of the width that suits what is left of its prefill."""
+        widths = (shape.prefill_width or 0 for shape in self.prefill_shapes)
+        width = next((w for w in widths if w >= stay.given - stay.prefilled), self.capacity.chunk)
+        shapes = [shape for shape in self.prefill_shapes if (shape.prefill_width or 0) <= width]
+        if stay.rewound:  # A stream that is under way must not wait for the compiler.
+            shapes = [shape for shape in shapes if shape in self.compiled_prefills]
+        return [shape for shape in shapes if shape.prefill_width == shapes[-1].prefill_width]
 
     def _admit(self) -> Stay | None:
         """Gives the longest-waiting request a slot, and pages for all the tokens that it has."""
