@@ -162,6 +162,13 @@ def test_training_raises_the_real_accept_length(run):
     assert str(TINY.parent) not in card
 
 
+def test_the_output_never_replaces_an_input(run, capsys):
+    inside = run / "whole" / "answers"
+    for flag, path in (("--model-path", run / "whole"), ("--answers", inside)):
+        assert train(run, "whole", "--overwrite", flag, str(path)) == 2
+        assert f"would replace {path}, given to {flag}" in capsys.readouterr().err
+
+
 def test_a_killed_run_resumes_to_the_same_weights(run, monkeypatch, caplog):
     # The first kill came after one file of answers.
     stored = shutil.copytree(run / "whole-work" / "answers", run / "killed-work" / "answers")

@@ -109,12 +109,28 @@ def _check(args: argparse.Namespace) -> None:
     for name, applies in (unused | {"taps": args.algorithm == "nextn"}).items():
         if applies and getattr(args, name) is not None:
             raise InputError(name, f"can't be set for {args.algorithm}")
-    if args.self_prompts == 0 and not (args.prompts or args.answers):
+    if args.self_prompts == 0 and not args.prompts and (args.generate_only or not args.answers):
         raise InputError("prompts", "are needed if the model is to write none")
     if not (args.output or (args.generate_only and args.answers)):
         raise InputError("output", "is needed, unless --generate-only fills --answers")
     if not args.generate_only:
-        checkpoint.check_output(args.output, overwrite=args.overwrite)
+        _check_output(args)
+
+
+def _check_output(args: argparse.Namespace) -> None:
+    """The drafter replaces the whole folder, and a converted model is a checkpoint too."""
+    output = Path(args.output).expanduser().resolve()
+    model = [args.model_path] if Path(args.model_path).expanduser().exists() else []  # Or an id.
+    for name, paths in {
+        "model_path": model,
+        "prompts": args.prompts,
+        "answers": args.answers,
+    }.items():
+        for path in paths or ():
+            if Path(path).expanduser().resolve().is_relative_to(output):
+                problem = f"{args.output} would replace {path}, given to {commands.flag(name)}"
+                raise InputError("output", problem)
+    checkpoint.check_output(args.output, overwrite=args.overwrite)
 
 
 def _design(args: argparse.Namespace, target: ModelConfig) -> Design:

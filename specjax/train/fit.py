@@ -190,6 +190,11 @@ class Trainer:
         recent: list[float] = []
         loaded, anchors = None, 0
         progress.share = schedule(progress.steps, 0.0)
+        if progress.share >= 1:
+            logger.warning(
+                "That run had finished, so no step is taken. To go on, give more --steps and no "
+                "--minutes. To start anew, choose another --output."
+            )
         while progress.share < 1:
             number, places, batch = next(source)
             if number != loaded:
