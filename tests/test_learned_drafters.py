@@ -13,13 +13,15 @@ import pallas_kernels
 from specjax import CacheLayout, Drafter, EngineOptions, Observed, SamplingParams, load_model
 from specjax.engine.output import accept_length
 from specjax.loading import weights
+from specjax.loading.bundled import target_fingerprint
 from specjax.loading.drafter import build_drafter
 from specjax.loading.model import empty_model
 from specjax.loading.source import locate
 from specjax.step.cache import Batch, context_of, gather, new_cache
 from tests import oracle
+from tests.drafting import drafter_for, target
 from tests.scripted import assert_matches
-from tests.support import TINY, fill_pools_with_nan, random_prompt, tiny_engine
+from tests.support import TINY, copy_of, fill_pools_with_nan, random_prompt, tiny_engine
 
 ONE_LAYER = {"num_hidden_layers": 1}
 BLOCK = {"target_layer_ids": [-1, 0], "block_size": 3, "mask_token_id": 2}
@@ -185,3 +187,11 @@ def test_drafters_lower_for_cuda(name, target, own, tmp_path, monkeypatch):
     assert "dot_general" not in text  # No product is left to XLA, whose sums follow the shape.
     assert not re.search(r"stablehlo\.sort|top_k", text)
     assert ("causal_attention" in text) == ("eagle3" in name)  # A block's context needs none.
+
+
+def test_a_drafter_for_another_model_of_the_same_sizes_loads_with_a_warning(tmp_path, caplog):
+    ours = target_fingerprint(target())
+    for fingerprint, warnings in ((ours, 0), (ours | {"norm": ours["norm"][::-1]}, 1)):
+        place = tmp_path / str(warnings)
+        drafter_for(copy_of("drafters/zlab-dflash", place, target_fingerprint=fingerprint))
+        assert caplog.text.count("was trained for another model") == warnings

@@ -25,7 +25,8 @@ def target_fingerprint(target: Decoder) -> dict[str, Any]:
     return {"sizes": sizes, "norm": [round(float(x), 4) for x in weights]}
 
 
-def _matches(recorded: dict[str, Any], found: dict[str, Any]) -> bool:
+def matches(recorded: dict[str, Any], target: Decoder) -> bool:
+    found = target_fingerprint(target)
     if recorded.get("sizes") != found["sizes"]:
         return False
     # Against their spread, since all models' weights lie near some common value.
@@ -36,6 +37,5 @@ def _matches(recorded: dict[str, Any], found: dict[str, Any]) -> bool:
 def find_bundled(target: Decoder) -> Path | None:
     """A fine-tuned copy of a drafter's target matches too, and is still served well."""
     configs = sorted(file for folder in FOLDERS for file in folder.glob("*/config.json"))
-    found = target_fingerprint(target)
-    fitting = (f for f in configs if _matches(read_json(f).get("target_fingerprint", {}), found))
+    fitting = (f for f in configs if matches(read_json(f).get("target_fingerprint", {}), target))
     return next((file.parent for file in fitting), None)

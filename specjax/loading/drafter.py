@@ -13,7 +13,7 @@ from specjax.drafters.search import TreeShape
 from specjax.drafters.shifted import ShiftedDrafter
 from specjax.errors import InputError
 from specjax.loading import tree_shape
-from specjax.loading.bundled import find_bundled
+from specjax.loading.bundled import find_bundled, matches
 from specjax.loading.drafter_config import (
     FIELD,
     DraftCheckpoint,
@@ -112,6 +112,9 @@ class _Builder:
             return self.standalone(folder), f"the draft model {folder}"
         stored = DraftCheckpoint(folder, settings, tensors, self.target.config, self.overrides)
         drafter = self.learned(stored.config(kind), tensors, folder, stored.first_layer)
+        trained_for = settings.get("target_fingerprint")
+        if trained_for and not self.dummy and not matches(trained_for, self.target):
+            logger.warning("%s was trained for another model, so it may guess poorly.", folder)
         return drafter, f"the {kind} drafter {folder}"
 
     def learned(
