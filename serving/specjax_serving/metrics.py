@@ -68,7 +68,9 @@ class Metrics:
         yield GaugeMetricFamily("specjax_waiting_requests", "In the queue.", stats.waiting)
         yield GaugeMetricFamily("specjax_running_requests", "In the batch.", stats.running)
         yield GaugeMetricFamily(
-            "specjax_accept_length", "Tokens a round so far.", accept_length(stats)
+            "specjax_accept_length",
+            "Tokens a round so far, plain rounds too.",
+            accept_length(stats),
         )
         pages = GaugeMetricFamily("specjax_pages", "Of the KV cache.", labels=["state"])
         counts = {"used": stats.used_pages, "cached": stats.cached_pages, "free": stats.free_pages}
@@ -85,6 +87,11 @@ class Metrics:
             rounds = sum(n for length, n in stats.rounds_by_length.items() if length > depth)
             depths.add_metric([str(depth)], rounds)
         yield depths
+        text = "Rounds for which adaptive width chose so many nodes. One node is plain decoding."
+        widths = CounterMetricFamily("specjax_rounds_at_width", text, labels=["nodes"])
+        for nodes, rounds in sorted(stats.rounds_by_width.items()):
+            widths.add_metric([str(nodes)], rounds)
+        yield widths
 
     def text(self) -> bytes:
         return prometheus.generate_latest(self._registry)

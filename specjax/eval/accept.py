@@ -4,10 +4,10 @@ A prompt without a category goes by its file's name. Times include prefill, and 
 """
 
 import argparse
-import collections
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,8 @@ type _Group = tuple[str, str | None]  # A file, and a category in it.
 class _Run:
     results: list[Result]
     seconds: float
-    rounds_by_length: collections.Counter[int]
+    rounds_by_length: Counter[int]
+    rounds_by_width: Counter[int]  # Empty at a fixed width.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _groups(args: argparse.Namespace) -> dict[_Group, list[FilePrompt]]:
     files = list(dict.fromkeys(args.prompts or ()))
-    stems, groups = [Path(file).stem for file in files], collections.defaultdict(list)
+    stems, groups = [Path(file).stem for file in files], defaultdict(list)
     for file, stem in zip(files, stems, strict=True):
         for prompt in prompts.spread(read_prompts(file), args.num_prompts):
             groups[stem if stems.count(stem) == 1 else file, prompt.category].append(prompt)
@@ -70,10 +71,11 @@ def _run(
         for result in results:
             if result.error:
                 raise EngineError(result.error)
-        rounds = collections.Counter(after.rounds_by_length)
-        rounds -= collections.Counter(before.rounds_by_length)
         runs[group] = _Run(
-            results, seconds - after.compile_seconds + before.compile_seconds, rounds
+            results,
+            seconds - after.compile_seconds + before.compile_seconds,
+            Counter(after.rounds_by_length) - Counter(before.rounds_by_length),
+            Counter(after.rounds_by_width) - Counter(before.rounds_by_width),
         )
     return runs
 
@@ -84,7 +86,7 @@ def _row(name: str, speculative: Sequence[_Run], plain: Sequence[_Run]) -> dict[
 
     results = [result for run in speculative for result in run.results]
     speed, plain_speed = (tokens(x) / sum(run.seconds for run in x) for x in (speculative, plain))
-    rounds = sum((run.rounds_by_length for run in speculative), collections.Counter[int]())
+    rounds = sum((run.rounds_by_length for run in speculative), Counter[int]())
     reached = [
         sum(count for length, count in rounds.items() if length > depth)
         for depth in range(max(rounds, default=0))
@@ -99,7 +101,22 @@ def _row(name: str, speculative: Sequence[_Run], plain: Sequence[_Run]) -> dict[
         "tokens_per_s": speed,
         "speed_up": speed / plain_speed,
         "acceptance_by_depth": by_depth,
+        "rounds_by_width": dict(_widths(speculative)),
     }
+
+
+def _widths(runs: Iterable[_Run]) -> Counter[int]:
+    return sum((run.rounds_by_width for run in runs), Counter[int]())
+
+
+def _width_note(nodes: int, widths: Counter[int]) -> str:
+    if not widths:
+        return f"Up to {nodes} nodes a round."
+    shares = (f"{w} in {n / widths.total():.0%}" for w, n in sorted(widths.items(), reverse=True))
+    return (
+        f"Nodes a round: {', '.join(shares)} of rounds. The accept length counts them all; "
+        "for the drafter's own, pass --disable-adaptive-width."
+    )
 
 
 def _rows(speculative: dict[_Group, _Run], plain: dict[_Group, _Run]) -> list[dict[str, Any]]:
@@ -157,7 +174,7 @@ def measure(args: argparse.Namespace) -> Report:
         },
         rows=rows,
         notes=[
-            f"Up to {engine.drafter.num_nodes} nodes a round.",
+            _width_note(engine.drafter.num_nodes, _widths(speculative.values())),
             f"Outputs identical: {verdict}.",
         ],
         facts=engine_facts(engine) | {"identical": not differences, "differences": differences},
