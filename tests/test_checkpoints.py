@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import jax.numpy as jnp
 import numpy as np
@@ -87,9 +88,61 @@ def test_only_a_checkpoint_is_replaced_and_only_when_asked(tmp_path, monkeypatch
     with other_writer, pytest.raises(InputError, match="another process is writing it"):
         checkpoint.write(tmp_path / "busy", tensors, FILES)
     assert contents(tmp_path) == before
+    ours.chmod(0o700)
     checkpoint.write(ours, tensors, FILES, overwrite=True)
+    assert ours.stat().st_mode & 0o777 == 0o700
     assert open_tensors(ours)["d2t"].read().tolist() == [0, 1, 2]
     assert sorted(os.listdir(tmp_path)) == ["busy", "qwen3", "version1"]
+
+
+@pytest.mark.parametrize("name", ["model [v2]", "back\\slash"])
+def test_a_name_that_orbax_would_misread_is_written_and_read(tmp_path, name):
+    checkpoint.write(tmp_path / name, {"d2t": np.arange(3)}, FILES)
+    assert open_tensors(tmp_path / name)["d2t"].read().tolist() == [0, 1, 2]
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_writing_makes_no_second_copy_of_a_tensor(tmp_path):
+    table = np.zeros(2**24, np.uint8)
+    checkpoint.write(tmp_path / "first", {"table": table[:1]}, FILES)  # Imports Orbax.
+    tracemalloc.start()
+    try:
+        checkpoint.write(tmp_path / "second", {"table": table}, FILES)
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_output_that_would_take_other_things_with_it_is_refused(tmp_path, monkeypatch):
+    output = copy_of("version1", tmp_path)
+    source = copy_of("qwen3", output)
+    (tmp_path / "mine/new").mkdir(parents=True)
+    (tmp_path / "mine/new/notes").write_text("Mine.")
+    (tmp_path / ".linked.partial").symlink_to("mine")
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    before = contents(tmp_path)
+    for place, message in [
+        (output, "holds the source"),
+        (".", "the current folder"),
+        ("", "is empty"),
+        ("../linked", "can't be written"),
+    ]:
+        with pytest.raises(InputError, match=f"^output: .*{message}"):
+            convert(source, place, overwrite=True)
+    monkeypatch.setattr(os.path, "ismount", lambda path: True)
+    with pytest.raises(InputError, match="mount point"):
+        checkpoint.check_output("../volume", overwrite=False)
+    assert contents(tmp_path) == before
+
+
+def test_converting_leaves_an_mtp_head_unquantized_as_loading_does(tmp_path):
+    convert(FIXTURES / "drafters/mimo", tmp_path, quantization="fp8")
+    packed = {name for name, tensor in open_tensors(tmp_path).items() if tensor.is_quantized}
+    assert {name.split(".")[1] for name in packed} == {"layers"}
+    assert "model.mtp_layers.0.input_proj.weight" in open_tensors(tmp_path)
+    with pytest.raises(InputError, match=r"^quantization: int4 contradicts"):
+        load_model(tmp_path, quantization="int4", load_format="dummy")
 
 
 def test_a_newer_version_is_refused_before_anything_else_is_read(tmp_path):

@@ -1,12 +1,15 @@
+import dataclasses
 import json
 import os
 import pickle
 import shutil
+import weakref
 import zipfile
 
 import jax
 import numpy as np
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import load_file, save_file
 
 from specjax import InputError, load_model, load_tokenizer
@@ -14,7 +17,7 @@ from specjax.loading.config import read_config
 from specjax.loading.source import locate
 from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import choose_tokenizer
-from tests.support import FIXTURES, TINY, copy_of
+from tests.support import FIXTURES, TINY, VOCAB, copy_of
 
 
 @pytest.mark.parametrize(
@@ -88,6 +91,55 @@ def test_pickled_weights_are_not_read(tmp_path):
 def test_a_path_without_a_model_is_explained(path, message):
     with pytest.raises(InputError, match=f"^model_path: .*{message}"):
         load_model(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "renames"),
+    [
+        ("quantized/modelopt_nvfp4", {}),
+        ("quantized/gptq_reordered", {"model.safetensors": "Tiny-4bit-128g.safetensors"}),
+        ("version1", {}),
+    ],
+)
+def test_the_hub_is_asked_for_every_file_that_loading_reads(tmp_path, monkeypatch, name, renames):
+    repo, cache = copy_of(name, tmp_path), tmp_path / "cache"
+    (repo / "expected.json").unlink()
+    (repo / "quantize_config.json").write_text("{}")
+    for old, new in renames.items():
+        (repo / old).rename(repo / new)
+
+    def listing(folder):
+        return {f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file()}
+
+    def download(_, allow_patterns):
+        for file in filter_repo_objects(listing(repo), allow_patterns=allow_patterns):
+            (cache / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(repo / file, cache / file)
+        return cache
+
+    needed = listing(repo)
+    if not renames:
+        (repo / "consolidated.safetensors").touch()  # A second copy of the weights.
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert listing(locate("someone/model", weights=True)) == needed
+
+
+def test_loading_lets_go_of_each_tensor_before_it_reads_the_next(monkeypatch):
+    tensors, read, most = open_tensors(TINY), [], []
+
+    def watched(tensor):
+        def read_it():
+            most.append(sum(array() is not None for array in read))
+            array = tensor.read()
+            read.extend([weakref.ref(array)] * (len(array) == VOCAB))
+            return array
+
+        return dataclasses.replace(tensor, read=read_it)
+
+    watching = {name: watched(tensor) for name, tensor in tensors.items()}
+    monkeypatch.setattr("specjax.loading.model.open_tensors", lambda _: watching)
+    load_model(TINY)
+    assert (len(read), max(most)) == (2, 0)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from pallas_kernels import REFERENCE, Quantized
 from specjax import InputError, SamplingParams, load_model
+from specjax.engine.memory import plan_memory
 from specjax.eval.replay import ReplayDrafter
 from specjax.loading.quantize import quantize, requantize_to_ue8m0
 from specjax.loading.tensors import open_tensors
@@ -88,14 +89,36 @@ def test_scales_stored_as_exponents_stay_exponents(tmp_path, dtype):
     assert mlp.gate.get_value().scales.dtype == jnp.float32
 
 
-def test_projections_that_cannot_be_joined_packed_still_give_the_right_matrix(tmp_path, caplog):
-    folder = edited("gptq_reordered", tmp_path, {K + "g_idx": lambda x: x[::-1]})
+def joined_projections(folder):
     tensors = open_tensors(folder)
     parts = [dequantize(tensors[f"{LAYER}{part}weight"].read()) for part in (Q, K, V)]
-    joined = np.concatenate([np.reshape(part, (2, -1, 64)) for part in parts], axis=1)
+    return np.concatenate([np.reshape(x, (2, -1, 64)) for x in parts], axis=1).reshape(-1, 64)
+
+
+def test_projections_that_cannot_be_joined_packed_still_give_the_right_matrix(tmp_path, caplog):
+    folder = edited("gptq_reordered", tmp_path, {K + "g_idx": lambda x: x[::-1]})
     qkv = load_model(folder, dtype="float32").layers[0].attention.qkv[...]
-    np.testing.assert_array_equal(qkv, joined.reshape(-1, 64))
+    np.testing.assert_array_equal(qkv, joined_projections(folder))
     assert "quantized differently" in caplog.text
+
+
+def test_joined_projections_keep_their_own_global_scales(tmp_path):
+    scaled = {K + "weight_scale_2": lambda x: 3 * x, V + "weight_scale_2": lambda x: x / 5}
+    folder = edited("modelopt_nvfp4", tmp_path, scaled)
+    qkv = load_model(folder).layers[0].attention.qkv.get_value()
+    assert len(np.unique(qkv.gains)) == 3
+    np.testing.assert_array_equal(dequantize(qkv), joined_projections(folder))
+
+
+def test_a_quantized_head_stays_packed_and_is_padded_with_zeros(tmp_path):
+    folder = copy_of("quantized/modelopt_fp8", tmp_path)
+    tensors = raw_tensors(folder)
+    codes = (64 * tensors["lm_head.weight"]).astype(jnp.float8_e4m3fn)
+    head = {"lm_head.weight": codes, "lm_head.weight_scale": np.array(1 / 64, np.float32)}
+    save_file(tensors | head, folder / "model.safetensors")
+    matrix = np.asarray(dequantize(load_model(folder).head.get_value()))
+    expected = np.pad(codes.astype(np.float32) / 64, ((0, -len(codes) % 128), (0, 0)))
+    np.testing.assert_array_equal(matrix, expected)
 
 
 def test_only_auto_round_may_have_negative_scales(tmp_path):
@@ -284,12 +307,16 @@ def test_a_weight_that_is_not_finite_is_not_quantized(tmp_path):
 
 def test_drafts_change_nothing_with_quantized_weights_and_an_fp8_cache():
     options = {"quantization": "nvfp4", "kv_cache_dtype": "fp8_e4m3", "max_running_requests": 1}
-    prompt = random_prompt(0, 9)
+    prompt, dense = random_prompt(0, 9), load_model(FIXTURES / "qwen2")
     params = SamplingParams(max_new_tokens=40, seed=3, ignore_eos=True, logprobs=True)
     with tiny_engine(FIXTURES / "qwen2", speculative_algorithm="NONE", **options) as engine:
         (plain,) = engine.generate([prompt], params)
         assert engine.model.new_pool(1, 16).itemsize == 1
         assert is_quantized(engine.model.layers[0].mlp.up.get_value())
+        kept = [
+            plan_memory(engine.options, m, engine.drafter).workspace for m in (dense, engine.model)
+        ]
+        assert kept[1] - kept[0] >= 2 * dense.layers[0].mlp.up[...].nbytes  # Gate and up, unpacked.
         with engine.sibling(drafter=ReplayDrafter([plain])) as drafting:
             (drafted,) = drafting.generate([prompt], params)
     assert drafted.token_ids == plain.token_ids

@@ -1,6 +1,7 @@
 """Sizes the KV pool from the memory left by the models, the slots and the largest step."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import psutil
 from flax import nnx
 
+from pallas_kernels import Quantized
 from specjax.drafters import CacheLayout, Drafter
 from specjax.errors import InputError
 from specjax.loading.options import EngineOptions
@@ -71,6 +73,12 @@ def _workspace(model: Decoder, layout: CacheLayout, nodes: int, chunk: int) -> i
     return max(layout.slots * per_slot, prefill, TILE * 4 * vocab) + _MIB
 
 
+def _unpacked(*modules: Any) -> int:
+    """The reference kernels dequantize whole matrices, two at once for a gated product."""
+    leaves = jax.tree.leaves(modules, is_leaf=lambda x: isinstance(x, Quantized))
+    return 2 * 4 * max((math.prod(x.shape) for x in leaves if isinstance(x, Quantized)), default=0)
+
+
 def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Budget:
     device, config = model.device, model.config
     on_cpu, page_size = device.platform == "cpu", options.page_size
@@ -90,6 +98,7 @@ def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Bud
     page_bytes = cache_bytes(2) - cache_bytes(1)
     models = [model, *(m for _, m in nnx.iter_modules(drafter) if isinstance(m, Decoder))]
     workspace = sum(_workspace(m, layout, drafter.num_nodes, chunk) for m in models)
+    workspace += _unpacked(model, drafter)
     room = free_bytes(device, options.mem_fraction_static) - workspace - cache_bytes(1)
     if room < 0:
         problem = f"the KV cache is short of {-room // _MIB + 1} MiB for its first page"

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         yield descriptor
     finally:
@@ -29,6 +30,19 @@ def _exchange(a: Path, b: Path) -> bool:
     """Swaps two folders in one step, if the system and the file system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return bool(rename and not rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE))
+
+
+def check_place(folder: Path) -> None:
+    """Refuses an absolute path that another folder can't, or shouldn't, be renamed to."""
+    if os.path.ismount(folder):
+        raise OSError("it is a mount point; name a folder inside it")
+    # The shell would be left in the old folder, which no longer exists.
+    with contextlib.suppress(FileNotFoundError):
+        if Path.cwd().is_relative_to(folder):
+            raise OSError("it is the current folder, or holds it; work from outside it")
+    parent = next(path for path in folder.parents if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+        raise OSError(f"{parent} is not a folder that you may write in")
 
 
 @contextlib.contextmanager
@@ -57,6 +71,8 @@ def new_folder(folder: Path, *, replace: bool) -> Iterator[Path]:
         try:
             tidy()
             new.mkdir()
+            if folder.exists():  # A private folder stays private.
+                new.chmod(folder.stat().st_mode | stat.S_IRWXU)
             yield new
             _sync(*new.rglob("*"), new)
             if not (replace and folder.exists()):

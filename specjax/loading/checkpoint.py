@@ -13,27 +13,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from pallas_kernels import Quantized
 from specjax.errors import InputError
-from specjax.loading.atomic import new_folder
+from specjax.loading import atomic, orbax_io
 from specjax.loading.source import FORMAT_VERSION, MANIFEST, PARTS, read_manifest, read_text
 from specjax.loading.stored import Stored, Tensors, numpy_type, scheme_of
 
 _PART_BYTES = 256 * 2**20  # About this much is on the host at once.
-_CHUNK_BYTES = 16 * 2**20  # Chunks are compressed and read in parallel.
 
 
 def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (folder / PARTS / "0").is_dir()
-
-
-def _checkpointer() -> tuple[Any, Any]:
-    import orbax.checkpoint as ocp  # It takes a second to import.
-
-    return ocp, ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True))
 
 
 def _text_checksum(text: str) -> int:
@@ -89,14 +81,7 @@ def _batches(tensors: Iterable[tuple[str, Any]], entries: dict[str, Any]) -> Ite
 
 def _save_part(folder: Path, tree: Any) -> dict[str, Any]:
     """Returns the size and checksum of each file."""
-    ocp, checkpointer = _checkpointer()
-    how = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
-    try:
-        checkpointer.save(folder, args=ocp.args.PyTreeSave(tree, save_args=how))
-    except ValueError as error:  # TensorStore's way to say that the disk is full.
-        raise OSError(str(error).split(" [")[0]) from error
-    if (mark := folder / "commit_success.txt").exists():
-        mark.write_text("Committed.")  # Orbax puts the folder's absolute path there.
+    orbax_io.save(folder, tree)
     return {
         file.relative_to(folder).as_posix(): [file.stat().st_size, _file_checksum(file)]
         for file in sorted(folder.rglob("*"))
@@ -104,18 +89,25 @@ def _save_part(folder: Path, tree: Any) -> dict[str, Any]:
     }
 
 
+def _unwritable(output: str | os.PathLike[str], error: OSError) -> InputError:
+    return InputError("output", f"{output} can't be written: {error.strerror or error}")
+
+
 def check_output(output: str | os.PathLike[str], *, overwrite: bool) -> Path:
     """Refuses a place that `write` would refuse, so that long work need not be done first."""
-    folder = Path(output).expanduser().resolve()
+    if not os.fspath(output):
+        raise InputError("output", "is empty; name a folder")
+    folder = Path(os.path.realpath(os.path.expanduser(output)))
     try:
-        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-            return folder
+        occupied = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+        if occupied and not ((folder / MANIFEST).is_file() and (folder / PARTS).is_dir()):
+            problem = "exists and is not a checkpoint; choose a new folder"
+            raise InputError("output", f"{output} {problem}")
+        if occupied and not overwrite:
+            raise InputError("output", f"{output} exists; pass --overwrite to replace it")
+        atomic.check_place(folder)
     except OSError as error:
-        raise InputError("output", f"{output} can't be written: {error.strerror}") from error
-    if not ((folder / MANIFEST).is_file() and (folder / PARTS).is_dir()):
-        raise InputError("output", f"{output} exists and is not a checkpoint; choose a new folder")
-    if not overwrite:
-        raise InputError("output", f"{output} exists; pass --overwrite to replace it")
+        raise _unwritable(output, error) from error
     return folder
 
 
@@ -137,7 +129,7 @@ def write(
     folder = check_output(output, overwrite=overwrite)
     pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
     try:
-        with new_folder(folder, replace=overwrite) as new:
+        with atomic.new_folder(folder, replace=overwrite) as new:
             entries: dict[str, Any] = {}
             (new / PARTS).mkdir()
             parts = [
@@ -155,8 +147,7 @@ def write(
             manifest["checksum"] = _manifest_checksum(manifest)
             (new / MANIFEST).write_text(json.dumps(manifest) + "\n")
     except OSError as error:
-        problem = f"{output} can't be written: {error.strerror or error}"
-        raise InputError("output", problem) from error
+        raise _unwritable(output, error) from error
 
 
 @dataclasses.dataclass
@@ -180,14 +171,8 @@ class _Part:
         if not self.verified:
             self.check(contents=True)
             self.verified = True
-        ocp, checkpointer = _checkpointer()
         types = entry["arrays"]
-        wanted = ocp.args.PyTreeRestore(
-            item={name: dict.fromkeys(types, 0)},
-            restore_args={name: {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in types}},
-            partial_restore=True,
-        )
-        restored = checkpointer.restore(self.folder.resolve(), args=wanted)[name]
+        restored = orbax_io.restore(self.folder, name, types)
         arrays = {key: restored[key].view(numpy_type(dtype)) for key, dtype in types.items()}
         if "kind" not in entry:
             return arrays["values"]

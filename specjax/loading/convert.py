@@ -11,7 +11,7 @@ from specjax.errors import InputError, check_choice
 from specjax.layers.sharding import single_device_mesh
 from specjax.loading import checkpoint, weights
 from specjax.loading.config import read_config
-from specjax.loading.model import EMBEDDING, HEAD, SPARE, decoder_names, settle_head
+from specjax.loading.model import HEAD, SPARE, decoder_names, settle_head
 from specjax.loading.quantize import (
     QUANTIZATIONS,
     can_quantize,
@@ -38,8 +38,10 @@ def convert(
     """The result loads to the weights that `model_path` does with this `quantization`."""
     if quantization is not None:
         quantization = check_choice("quantization", quantization, QUANTIZATIONS)
-    checkpoint.check_output(output, overwrite=overwrite)
+    place = checkpoint.check_output(output, overwrite=overwrite)
     folder = locate(model_path, weights=True)
+    if place in folder.resolve().parents:
+        raise InputError("output", f"{output} holds the source, which replacing it would delete")
     read_tokenizer(folder)  # Refuses a damaged one.
     config, tensors = read_config(folder, {}, None), dict(open_tensors(folder))
     model = Decoder(config, jnp.float32, REFERENCE, single_device_mesh())
@@ -54,7 +56,7 @@ def convert(
 
     def converted(name: str) -> Any:
         value = tensors[name].read()
-        is_product = name.endswith(".weight") and name not in (EMBEDDING, HEAD)
+        is_product = name.startswith("model.layers.") and name.endswith(".weight")
         if scheme and is_product and can_quantize(value.shape, scheme):
             value = quantize_checked(name, jnp.asarray(value), scheme)
         if ue8m0_scales and isinstance(value, Quantized) and value.kind == "fp8":

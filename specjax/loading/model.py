@@ -15,11 +15,12 @@ import pallas_kernels
 from specjax.errors import InputError, check_choice
 from specjax.layers.sharding import single_device_mesh, weight
 from specjax.loading import weights
+from specjax.loading.checkpoint import is_checkpoint
 from specjax.loading.config import read_config
 from specjax.loading.declared import read_declared
 from specjax.loading.quantize import QUANTIZATIONS, still_to_apply
 from specjax.loading.source import locate, parse_object
-from specjax.loading.stored import Tensors
+from specjax.loading.stored import Tensors, schemes_in
 from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import Tokenizer, read_tokenizer
 from specjax.models.decoder import Decoder
@@ -98,7 +99,10 @@ def settle_head(model: Decoder, tensors: Tensors) -> None:
 
 def _dummy_scheme(folder: Path, quantization: str | None) -> str | None:
     """Random weights for a quantized model's config are quantized too, in our nearest scheme."""
-    schemes = [tiling.scheme for tiling in read_declared(folder).tilings]
+    if is_checkpoint(folder):  # Its config is its source's, from before any quantizing.
+        schemes = sorted(schemes_in(open_tensors(folder)))
+    else:
+        schemes = [tiling.scheme for tiling in read_declared(folder).tilings]
     still_to_apply(quantization, schemes)  # Refuses a contradiction.
     return quantization or next((s if s in QUANTIZATIONS else "nvfp4" for s in schemes), None)
 

@@ -47,6 +47,8 @@ def interleave(name: str, parts: Sequence[Weight], groups: int) -> Weight:
         cut = [array.reshape(groups, -1) for array in arrays]
         return np.concatenate(cut, axis=1, dtype=common).reshape(-1, *arrays[0].shape[1:])
 
+    if len(parts) == 1:
+        return parts[0]
     if not _alike(parts):
         logger.warning("%s: the parts are quantized differently, so they are held unpacked.", name)
         parts = [dense(part) for part in parts]

@@ -51,7 +51,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def _check_version(folder: Path) -> None:
     """Comes first, since a newer version may have changed any of the other files."""
-    if (folder / MANIFEST).exists():
+    if os.path.exists(folder / MANIFEST):
         read_manifest(folder)
 
 
@@ -68,8 +68,10 @@ def locate(
     With `pickles`, a repository without safetensors gives its pytorch_model.bin instead.
     """
     name = os.fspath(path)
-    if name and (folder := Path(name).expanduser()).exists():
+    if name and os.path.exists(folder := Path(os.path.expanduser(name))):
         _check_version(folder)
+        if folder.is_dir() and not os.access(folder, os.X_OK):
+            raise InputError(field, f"{name!r} can't be read: permission denied")
         if not (folder / needs).is_file():
             raise InputError(field, f"{name!r} is not a folder with a {needs}")
         return folder
@@ -81,8 +83,10 @@ def locate(
     _check_version(folder)
     if not (folder / needs).is_file():
         raise InputError(field, f"{name!r} has no {needs}")
-    if weights and pickles and not any([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)]):
-        return _download(field, name, [*_SMALL_FILES, PICKLES])
+    # Unusual names come last, since some repositories hold their weights twice.
+    for pattern in ["*.safetensors"] * weights + [PICKLES] * (weights and pickles):
+        if not any([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)]):
+            folder = _download(field, name, [*_SMALL_FILES, pattern])
     return folder
 
 

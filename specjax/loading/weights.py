@@ -9,7 +9,7 @@ A module declares its weights with `sharding.weight`. A loader then needs only a
 import dataclasses
 import fnmatch
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -190,22 +190,21 @@ def fill(
     plan = _plan(module, names, config, rows or {})
     _check(plan, tensors, spare, where)
     scheme = still_to_apply(quantization, schemes_in(tensors))
-    for empty, parts in track(plan, len(plan), "Loading weights"):
-        param, name = empty.param, names[empty.path].replace("{}", "[qkv]")
+
+    def read(empty: _Empty, parts: Iterable[str]) -> placing.Weight:
         if empty.is_cache_scales:
-            scales = [tensors[part].read() if part in tensors else 1 for part in parts]
-            empty.set(np.array(scales, np.float32), like)
-            continue
-        values = [tensors[part].read() for part in parts]
-        value = placing.interleave(name, values, config.kv_heads) if values[1:] else values[0]
+            return np.array([tensors[x].read() if x in tensors else 1 for x in parts], np.float32)
+        param, name = empty.param, names[empty.path].replace("{}", "[qkv]")
+        value = placing.interleave(name, [tensors[part].read() for part in parts], config.kv_heads)
         if isinstance(value, Quantized) and not (empty.is_product and _kernels_take(value)):
             value = placing.dense(value)
         value = placing.pad_rows(value, param.shape[0])
         if scheme and empty.takes(scheme):
-            value = quantize_checked(name, placing.put(value, param.axes, like.mesh), scheme)
-        elif not isinstance(value, Quantized):
-            value = value.astype(param.dtype, copy=False)
-        empty.set(value, like)
+            return quantize_checked(name, placing.put(value, param.axes, like.mesh), scheme)
+        return value if isinstance(value, Quantized) else value.astype(param.dtype, copy=False)
+
+    for empty, parts in track(plan, len(plan), "Loading weights"):
+        empty.set(read(empty, parts), like)  # Nothing of it stays on the host for the next.
 
 
 def fill_randomly(

@@ -1,0 +1,65 @@
+"""Saves and restores trees of NumPy arrays with Orbax, and keeps its quirks in one place."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+_CHUNK_BYTES = 16 * 2**20  # Chunks are compressed and read in parallel.
+_MISREAD = re.compile(r"[][*?\\\ud800-\udfff]")  # The last stand for bytes that aren't UTF-8.
+
+
+class _Lent(np.ndarray):
+    """Orbax copies what it saves, in case it changes meanwhile. We wait, so it doesn't."""
+
+    def __deepcopy__(self, memo: Any) -> "_Lent":
+        return self
+
+
+def _checkpointer() -> tuple[Any, Any]:
+    import orbax.checkpoint as ocp  # It takes a second to import.
+
+    return ocp, ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True))
+
+
+@contextlib.contextmanager
+def _plain_path(folder: Path) -> Iterator[Path]:
+    """Orbax takes brackets for a pattern and backslashes for slashes, and then loses the data."""
+    folder = folder.resolve()
+    if not _MISREAD.search(folder.as_posix()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch) / "link").symlink_to(folder.parent, target_is_directory=True)
+        yield link / folder.name
+
+
+def save(folder: Path, tree: Mapping[str, Mapping[str, np.ndarray]]) -> None:
+    ocp, checkpointer = _checkpointer()
+    lent = jax.tree.map(lambda array: array.view(_Lent), tree)
+    how = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
+    try:
+        with _plain_path(folder) as path:
+            checkpointer.save(path, args=ocp.args.PyTreeSave(lent, save_args=how))
+    except ValueError as error:  # TensorStore's way to say that the disk is full.
+        raise OSError(str(error).split(" [")[0]) from error
+    if not (folder / "manifest.ocdbt").exists():
+        raise OSError("Orbax left no manifest")
+    if (mark := folder / "commit_success.txt").exists():
+        mark.write_text("Committed.")  # Orbax puts the folder's absolute path there.
+
+
+def restore(folder: Path, name: str, keys: Iterable[str]) -> dict[str, np.ndarray]:
+    """The arrays `tree[name][key]`. Nothing else is read."""
+    ocp, checkpointer = _checkpointer()
+    how = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in keys}
+    wanted = ocp.args.PyTreeRestore(
+        item={name: dict.fromkeys(how, 0)}, restore_args={name: how}, partial_restore=True
+    )
+    with _plain_path(folder) as path:
+        return dict(checkpointer.restore(path, args=wanted)[name])
