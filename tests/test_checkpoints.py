@@ -218,10 +218,10 @@ def test_restoring_onto_a_mesh_and_surviving_a_full_disk_and_a_kill(tmp_path):
     command, root = [sys.executable, "-c", CHILD, folder], FIXTURES.parents[1]
     child = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=120)
     assert child.returncode == -signal.SIGKILL, child.stderr
+    assert "Traceback" not in child.stderr
     spread, full = child.stdout.splitlines()
     assert spread == "spread"
-    assert full.startswith(f"output: {folder} can't be written: ")
-    assert full.endswith(" ['model']")
+    assert full == f"output: {folder} can't be written: File too large ['model']"
     assert contents(folder) == contents(VERSION_1)
     with pytest.raises(InputError, match=r"specjax.json: can't be read"):
         open_tensors(tmp_path / ".model.partial/new")

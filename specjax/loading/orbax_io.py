@@ -1,9 +1,12 @@
 """Saves and restores trees of NumPy arrays with Orbax, and keeps its quirks in one place."""
 
 import contextlib
+import logging
+import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +42,26 @@ def _plain_path(folder: Path) -> Iterator[Path]:
         yield link / folder.name
 
 
+def _call(method: Callable[..., Any], folder: Path, args: Any) -> Any:
+    """On a thread, so that Ctrl-C waits for Orbax's own threads, which would outlive the folder."""
+    logger = logging.getLogger("absl")  # It gets a traceback from each of them, for one error.
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with _plain_path(folder) as path, ThreadPoolExecutor(1) as thread:
+            return thread.submit(method, path, args=args).result()
+    finally:
+        logger.disabled = was_disabled
+
+
 def save(folder: Path, tree: Mapping[str, Mapping[str, np.ndarray]]) -> None:
     ocp, checkpointer = _checkpointer()
     lent = jax.tree.map(lambda array: array.view(_Lent), tree)
     how = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
     try:
-        with _plain_path(folder) as path:
-            checkpointer.save(path, args=ocp.args.PyTreeSave(lent, save_args=how))
+        _call(checkpointer.save, folder, ocp.args.PyTreeSave(lent, save_args=how))
     except ValueError as error:  # TensorStore's way to say that the disk is full.
-        raise OSError(str(error).split(" [")[0]) from error
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else str(error).split(" [")[0]) from error
     if not (folder / "manifest.ocdbt").exists():
         raise OSError("Orbax left no manifest")
     if (mark := folder / "commit_success.txt").exists():
@@ -61,5 +75,4 @@ def restore(folder: Path, name: str, keys: Iterable[str]) -> dict[str, np.ndarra
     wanted = ocp.args.PyTreeRestore(
         item={name: dict.fromkeys(how, 0)}, restore_args={name: how}, partial_restore=True
     )
-    with _plain_path(folder) as path:
-        return dict(checkpointer.restore(path, args=wanted)[name])
+    return dict(_call(checkpointer.restore, folder, wanted)[name])
