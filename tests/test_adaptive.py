@@ -77,6 +77,13 @@ def test_a_good_drafter_keeps_its_gain():
     assert Simulation({1: 1, 16: 1.3}).speed(0.7) > 0.97 / (1 - 0.7) / 1.3
 
 
+def test_a_first_short_answer_is_not_spent_on_trials():
+    simulation = Simulation({1: 1, 16: 1.3})
+    for _ in range(60):
+        simulation.speed(0.95, rounds=1)
+        assert simulation.missed == [0]
+
+
 def test_a_middle_width_wins_when_rows_are_dear():
     best = (1 + 0.7 + 0.7**2 + 0.7**3) / 1.4
     assert Simulation({1: 1, 4: 1.4, 16: 4}, rows=16).speed(0.7) > 0.96 * best
@@ -152,7 +159,8 @@ def test_a_grammar_holds_at_every_width(self_drafting, engine, monkeypatch):
     assert self_drafting.generate("a", params)[0].text == engine.generate("a", params)[0].text
 
 
-def test_the_real_tuner_tries_each_width_and_changes_no_output(self_drafting, engine):
+def test_the_real_tuner_tries_each_width_and_changes_no_output(self_drafting, engine, monkeypatch):
+    monkeypatch.setattr("specjax.engine.adaptive._PATIENCE", 0)
     prompts, before = [random_prompt(i, 9) for i in range(3)], self_drafting.stats().rounds_by_width
     on_core(self_drafting, lambda core: setattr(core.planner, "tuner", Tuner(4, sleeps=True)))
     got, expected = (e.generate(prompts, PARAMS) for e in (self_drafting, engine))

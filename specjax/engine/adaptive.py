@@ -20,6 +20,7 @@ _MARGIN = 1.02  # A width takes over only if it is this much faster.
 _HOPELESS = 1.4  # A narrower width that is this much slower needs no second look,
 _STALE_ROUNDS = 2048  # until so many rounds later: it may have been timed under another load.
 _PAYBACK_TOKENS = 256  # Catching up must pay for itself within so many tokens a request.
+_PATIENCE = 128  # Rounds before a small tree that does well is first compared with none.
 _MEMORY = 0.92  # How much of the evidence outlasts a round.
 _FREE_ROWS = 32  # Up to here a narrower tree saves too little to be worth compiling.
 
@@ -111,6 +112,11 @@ class Tuner:
             return Choice(self._trial.nodes or 1)
         shapes = [Shape(rows, nodes=w) for w in widths(rows, self.nodes)]
         costs = {shape.nodes or 1: cost for shape in shapes if (cost := self._cost(shape))}
+        doing_well = (
+            rows * self.nodes <= _FREE_ROWS // 2 and self._acceptance.length(self.nodes) >= 2
+        )
+        if doing_well and self._rounds <= _PATIENCE and 1 not in costs and not any(missed):
+            return Choice(self.nodes)
         for shape in shapes:
             if shape.nodes not in costs:
                 return Choice(shape.nodes or 1)

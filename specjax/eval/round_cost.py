@@ -45,7 +45,7 @@ def seconds_a_round(
 ) -> float:
     """The mean time between a request's deltas while the whole batch is decoding."""
     given = (
-        np.resize(text, (batch, context))
+        np.resize(text, (batch, context)).tolist()
         if text
         else prompts.random_prompts(engine, [context] * batch)
     )
