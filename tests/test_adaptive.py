@@ -84,6 +84,12 @@ def test_a_first_short_answer_is_not_spent_on_trials():
         assert simulation.missed == [0]
 
 
+def test_a_bad_start_does_not_put_a_narrowly_paying_drafter_to_sleep():
+    simulation = Simulation({1: 1, 16: 1.7}, prefill=0.06)  # As on a CPU.
+    simulation.speed(0, rounds=6)
+    assert simulation.speed(0.6, rounds=400) > 1.35
+
+
 def test_a_middle_width_wins_when_rows_are_dear():
     best = (1 + 0.7 + 0.7**2 + 0.7**3) / 1.4
     assert Simulation({1: 1, 4: 1.4, 16: 4}, rows=16).speed(0.7) > 0.96 * best
@@ -160,7 +166,7 @@ def test_a_grammar_holds_at_every_width(self_drafting, engine, monkeypatch):
 
 
 def test_the_real_tuner_tries_each_width_and_changes_no_output(self_drafting, engine, monkeypatch):
-    monkeypatch.setattr("specjax.engine.adaptive._PATIENCE", 0)
+    monkeypatch.setattr("specjax.engine.adaptive._PATIENCE", (0, 0))
     prompts, before = [random_prompt(i, 9) for i in range(3)], self_drafting.stats().rounds_by_width
     on_core(self_drafting, lambda core: setattr(core.planner, "tuner", Tuner(4, sleeps=True)))
     got, expected = (e.generate(prompts, PARAMS) for e in (self_drafting, engine))

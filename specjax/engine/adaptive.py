@@ -20,8 +20,10 @@ _MARGIN = 1.02  # A width takes over only if it is this much faster.
 _HOPELESS = 1.4  # A narrower width that is this much slower needs no second look,
 _STALE_ROUNDS = 2048  # until so many rounds later: it may have been timed under another load.
 _PAYBACK_TOKENS = 256  # Catching up must pay for itself within so many tokens a request.
-_PATIENCE = 128  # Rounds before a small tree that does well is first compared with none.
+# A small tree is first compared with none after the fewer rounds, or if it does well the more.
+_PATIENCE = 24, 128
 _MEMORY = 0.92  # How much of the evidence outlasts a round.
+_LONG_MEMORY = 0.98  # Waking a drafter is dear, so a few bad rounds mustn't put it to sleep.
 _FREE_ROWS = 32  # Up to here a narrower tree saves too little to be worth compiling.
 
 
@@ -42,9 +44,12 @@ class Acceptance:
         self._belief, self._weight = np.zeros(nodes), 0.0
         self._hits, self._promised = np.zeros(nodes), np.zeros(nodes)
 
-    def age(self) -> None:
-        """So that a short trial outweighs what was learned long ago."""
-        keep = np.where(self._promised > 1e-9, _MEMORY, 1)
+    def age(self, verified: int) -> None:
+        """Nodes that go unverified are forgotten sooner, so that a short trial can tell."""
+        keep = np.where(
+            np.arange(len(self._hits)) < verified, max(_MEMORY, self._belief_memory), _MEMORY
+        )
+        keep[self._promised <= 1e-9] = 1
         self._hits *= keep
         self._promised *= keep
 
@@ -57,8 +62,8 @@ class Acceptance:
         self._promised[: len(hits)] += total[: len(hits)]
 
     def fade(self) -> None:
-        self._belief *= self._belief_memory
-        self._weight *= self._belief_memory
+        self._belief *= _MEMORY
+        self._weight *= _MEMORY
 
     def length(self, nodes: int) -> float:
         """The tokens to expect from a round of `nodes`."""
@@ -78,8 +83,7 @@ class Tuner:
 
     def __init__(self, nodes: int, sleeps: bool) -> None:
         self.nodes, self.sleeps = nodes, sleeps
-        # Waking up is dear, so such a drafter isn't put to sleep by a few bad rounds.
-        self._acceptance = Acceptance(nodes, _MEMORY if sleeps else 0.6)
+        self._acceptance = Acceptance(nodes, _LONG_MEMORY if sleeps else 0.6)
         self._seconds: dict[Shape, collections.deque[float]] = {}
         self._last_run: dict[Shape, int] = {}
         self._best, self._rounds, self._credit = nodes, 0, 0.0
@@ -100,7 +104,7 @@ class Tuner:
     def choose(self, rows: int, missed: Sequence[int]) -> Choice:
         """For a round of the shape `rows`. `missed` has each request's tokens to catch up on."""
         self._rounds += 1
-        self._acceptance.age()
+        self._acceptance.age(self._best)
         if self._best == 1 and self.sleeps:
             self._acceptance.fade()
         choice = self._choose(rows, missed)
@@ -112,10 +116,9 @@ class Tuner:
             return Choice(self._trial.nodes or 1)
         shapes = [Shape(rows, nodes=w) for w in widths(rows, self.nodes)]
         costs = {shape.nodes or 1: cost for shape in shapes if (cost := self._cost(shape))}
-        doing_well = (
-            rows * self.nodes <= _FREE_ROWS // 2 and self._acceptance.length(self.nodes) >= 2
-        )
-        if doing_well and self._rounds <= _PATIENCE and 1 not in costs and not any(missed):
+        patience = _PATIENCE[self._acceptance.length(self.nodes) >= 2]
+        small = rows * self.nodes <= _FREE_ROWS // 2
+        if small and self._rounds <= patience and 1 not in costs and not any(missed):
             return Choice(self.nodes)
         for shape in shapes:
             if shape.nodes not in costs:

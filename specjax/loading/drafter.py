@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 # An algorithm's name stands for its whole family, since the checkpoint tells the rest.
 _FAMILIES = ({"EAGLE", "EAGLE3", "NEXTN"}, {"DFLASH", "DSPARK"}, {"STANDALONE"})
-_FEWEST_NODES_TO_COPY = 8  # In a smaller tree, a learned drafter has better uses for each node.
+_FEWEST_NODES_TO_COPY = 8  # Whoever asks for a smaller tree wants the cheapest round.
 
 
 def _serves(kind: str, algorithm: str) -> bool:
@@ -138,7 +138,8 @@ class _Builder:
             drafter = BlockDrafter(model, target, shape, ids, _shortlist(model.config, shape))
         else:
             drafter = ShiftedDrafter(model, target, shape, ids)
-        if shape.top_k > 1 and shape.nodes >= _FEWEST_NODES_TO_COPY:
+        asked = options.speculative_num_draft_tokens or _FEWEST_NODES_TO_COPY
+        if shape.top_k > 1 and asked >= _FEWEST_NODES_TO_COPY:
             drafter = WithCopying(drafter, options.speculative_num_steps)
         return drafter
 
