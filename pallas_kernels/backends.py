@@ -17,8 +17,6 @@ from pallas_kernels.norm import reference as norm_reference
 
 logger = logging.getLogger(__name__)
 
-BACKENDS = ("auto", "hopper", "reference")
-
 
 class UnsupportedError(ValueError):
     """The kernels that were asked for by name can't run here."""
@@ -79,17 +77,35 @@ def _hopper_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: in
     return hopper_obstacle(head_dim, page_size)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Backend:
+    platform: str  # Where "auto" tries it.
+    # Takes the device, the type, the head size and the page size to why it can't run, or None.
+    obstacle: Callable[[Any, DTypeLike, int, int], str | None]
+    kernels: Callable[[], Kernels]
+
+
+# In the order that "auto" prefers.
+_TUNED = {
+    "hopper": _Backend("gpu", _hopper_obstacle, hopper),
+}
+
+BACKENDS = ("auto", *_TUNED, "reference")
+
+
 def select(name: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Kernels:
-    """The kernels called `name`. Only "auto" falls back, and on a GPU it says why."""
+    """The kernels called `name`. Only "auto" falls back to the reference, and it says why."""
     if name not in BACKENDS:
         raise UnsupportedError(f"{name!r} is not one of {', '.join(BACKENDS)}")
-    if name == "reference":
-        return REFERENCE
-    obstacle = _hopper_obstacle(device, dtype, head_dim, page_size)
-    if obstacle is None:
-        return hopper()
-    if name == "hopper":
-        raise UnsupportedError(f"the hopper kernels can't run: {obstacle}")
-    if device.platform == "gpu":
-        logger.warning("Using the reference kernels. The hopper kernels can't run: %s.", obstacle)
+    reasons = []
+    for candidate, backend in _TUNED.items():
+        if name == candidate or (name == "auto" and backend.platform == device.platform):
+            obstacle = backend.obstacle(device, dtype, head_dim, page_size)
+            if obstacle is None:
+                return backend.kernels()
+            if name == candidate:
+                raise UnsupportedError(f"the {name} kernels can't run: {obstacle}")
+            reasons.append(f"The {candidate} kernels can't run: {obstacle}.")
+    if reasons:
+        logger.warning("Using the reference kernels. %s", " ".join(reasons))
     return REFERENCE
