@@ -12,10 +12,14 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.attention.inputs import hopper_obstacle
+from pallas_kernels.experts import reference as experts_reference
+from pallas_kernels.latent import reference as latent_reference
 from pallas_kernels.matmul import reference as matmul_reference
 from pallas_kernels.norm import reference as norm_reference
 
 logger = logging.getLogger(__name__)
+
+_LATENT_SIZES = "scale", "value_width"
 
 
 class UnsupportedError(ValueError):
@@ -35,6 +39,11 @@ class Kernels:
     gated_matmul: Callable[..., jax.Array] = dataclasses.field(repr=False)
     add_norm: Callable[..., tuple[jax.Array, jax.Array]] = dataclasses.field(repr=False)
     attention: Callable[..., tuple[jax.Array, jax.Array]] = dataclasses.field(repr=False)
+    experts: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    head_matmul: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    latent_attention: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    select_keys: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    sparse_attention: Callable[..., jax.Array] = dataclasses.field(repr=False)
 
 
 REFERENCE = Kernels(
@@ -47,6 +56,11 @@ REFERENCE = Kernels(
     add_norm=norm_reference.add_norm,
     # The inner jit traces attention once for all layers.
     attention=jax.jit(attention_reference.attention, static_argnames="kv_heads"),
+    experts=jax.jit(experts_reference.experts, static_argnames="count"),
+    head_matmul=experts_reference.head_matmul,
+    latent_attention=jax.jit(latent_reference.latent_attention, static_argnames=_LATENT_SIZES),
+    select_keys=jax.jit(latent_reference.select_keys, static_argnames="top_k"),
+    sparse_attention=jax.jit(latent_reference.sparse_attention, static_argnames=_LATENT_SIZES),
 )
 
 
@@ -57,7 +71,8 @@ def hopper(interpret: bool = False) -> Kernels:
     from pallas_kernels.matmul import hopper as matmul
     from pallas_kernels.norm import hopper as norm
 
-    return Kernels(
+    return dataclasses.replace(
+        REFERENCE,
         name="hopper",
         row_invariant=True,
         padded_rows=matmul.padded_rows,

@@ -12,8 +12,8 @@ type Weight = jax.Array | Quantized
 def _product(x: jax.Array, weight: Weight) -> jax.Array:
     if isinstance(weight, Quantized):
         # Or XLA unpacks every matrix of the model before it starts on the first product.
-        x, weight = jax.lax.optimization_barrier((x, weight))
-        weight = weight.dequantize().astype(x.dtype)
+        x, packed = jax.lax.optimization_barrier((x, weight))
+        weight = packed.dequantize().astype(x.dtype)
     return jnp.einsum(
         "tk,nk->tn", x, weight, precision="highest", preferred_element_type=jnp.float32
     )

@@ -1,0 +1,1 @@
+"""Products in which a row, or a part of it, takes one of many matrices."""

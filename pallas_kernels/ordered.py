@@ -1,0 +1,18 @@
+"""Arithmetic in plain JAX whose bits don't depend on the shapes that XLA sees."""
+
+import jax
+import jax.numpy as jnp
+
+
+def ordered_sum(x: jax.Array, axis: int = -1) -> jax.Array:
+    """Adds halves until one is left. XLA regroups a reduction, but not separate additions."""
+    x = jnp.moveaxis(x, axis, 0)
+    while (count := len(x)) > 1:
+        folded = x[: count // 2] + x[count // 2 : count // 2 * 2]
+        x = jnp.concatenate([folded, x[-1:]]) if count % 2 else folded
+    return x[0]
+
+
+def lone_product(a: jax.Array, b: jax.Array | float) -> jax.Array:
+    """a * b in float32, less its last bit, so that it is never fused with the sum that takes it."""
+    return jax.lax.reduce_precision(a.astype(jnp.float32) * b, exponent_bits=8, mantissa_bits=22)
