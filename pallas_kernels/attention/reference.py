@@ -21,6 +21,17 @@ def _rotate(x: jax.Array, norm: jax.Array | None, rotary: Rotary) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
+def rotated(qkv: jax.Array, rotary: Rotary, kv_heads: int) -> tuple[jax.Array, jax.Array]:
+    """The queries [batch, tokens, kv_heads, group, head_dim], and `attention`'s second result."""
+    batch, tokens, half = rotary.cos.shape
+    heads = qkv[: batch * tokens].reshape(batch, tokens, kv_heads, -1, 2 * half)
+    k = _rotate(heads[..., -2:-1, :], rotary.k_norm, rotary)
+    new_kv = jnp.concatenate([k, heads[..., -1:, :]], axis=3).transpose(0, 3, 2, 1, 4)
+    if (scales := rotary.cache_scales) is not None:
+        new_kv = round_to_fp8(new_kv / scales[:, None, None, None]).astype(qkv.dtype)
+    return _rotate(heads[..., :-2, :], rotary.q_norm, rotary), new_kv
+
+
 def _attend(state: _Softmax, q: jax.Array, kv: jax.Array, visible: jax.Array) -> _Softmax:
     """Adds kv [batch, 2, kv_heads, keys, head_dim] under visible [batch, tokens or 1, keys]."""
     top, total, out = state
@@ -67,14 +78,10 @@ def attention(
         keys and values [batch, 2, kv_heads, tokens, head_dim], in units of any `cache_scales`.
     """
     batch, tokens, half = rotary.cos.shape
-    head_dim = 2 * half
-    heads = qkv[: batch * tokens].reshape(batch, tokens, kv_heads, -1, head_dim)
-    q = _rotate(heads[..., :-2, :], rotary.q_norm, rotary).astype(jnp.float32) * head_dim**-0.5
-    k = _rotate(heads[..., -2:-1, :], rotary.k_norm, rotary)
-    new_kv = jnp.concatenate([k, heads[..., -1:, :]], axis=3).transpose(0, 3, 2, 1, 4)
+    q, new_kv = rotated(qkv, rotary, kv_heads)
+    q = q.astype(jnp.float32) * (2 * half) ** -0.5
     value_scale: jax.Array | float = 1.0
     if (scales := rotary.cache_scales) is not None:
-        new_kv = round_to_fp8(new_kv / scales[:, None, None, None]).astype(qkv.dtype)
         q, value_scale = q * scales[0], scales[1]
 
     kv, visible = new_kv, jnp.tri(tokens, dtype=bool)[None]
