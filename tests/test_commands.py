@@ -1,6 +1,7 @@
 """The commands and the examples, as people run them."""
 
 import dataclasses
+import gzip
 import io
 import json
 import runpy
@@ -89,7 +90,7 @@ def test_parity_catches_a_prefix_short_by_the_draft_count(capsys, monkeypatch):
             patch.setattr(specjax.step.round, "PagedKV", short if drafter.num_nodes > 1 else whole)
             return real(model, drafter, *rest, **options)
 
-    monkeypatch.setattr("specjax.engine.runner.verify", verify)
+    monkeypatch.setattr("specjax.engine.steps.verify", verify)
     assert main(["eval", "parity", "--num-prompts", "1", *FLAGS]) == 1
     assert "FIRST DIFFERENCE: NgramDrafter, greedy, prompt 0, token 1: " in capsys.readouterr().out
 
@@ -106,10 +107,14 @@ def test_a_flip_is_a_near_tie_only_within_the_tolerance(engine, gap, near_tie):
         first_difference(engine.model, [5], params, dataclasses.replace(plain, error="NaN"), plain)
 
 
-def test_round_cost_and_kernels_report_against_the_floor(capsys):
-    (row,) = run_json(capsys, "eval", "round-cost", "--context", "40", "--rounds", "4")["results"]
+def test_round_cost_and_kernels_report_against_the_floor(capsys, tmp_path):
+    flags = "--context", "40", "300", "--rounds", "4", "--plot", str(tmp_path / "cost.svg")
+    row, too_long = run_json(capsys, "eval", "round-cost", *flags)["results"]
     assert row["ratio"] == pytest.approx(row["round_ms"] / row["plain_ms"])
     assert row["share_of_floor"] == pytest.approx(row["floor_ms"] / row["plain_ms"])
+    assert row["draft_ms"] + row["verify_ms"] == pytest.approx(row["round_ms"])
+    assert "has 300 tokens" in too_long["error"]
+    assert "1 x 40 tokens" in (tmp_path / "cost.svg").read_text()
     rows = run_json(capsys, "eval", "kernels", "--prefill-rows", "8", "--context", "64")["results"]
     assert {row["kernel"].split()[0] for row in rows} == {
         "product",
@@ -138,3 +143,12 @@ def test_bad_input_is_one_line_and_a_failing_status(tmp_path, capsys):
     assert "Traceback" not in done.stderr
     assert main(["generate", "hi", "--temperature", "nan"]) == 2
     assert capsys.readouterr().err == "error: temperature: must be from 0 to 1e+06, not nan\n"
+
+
+def test_a_profile_names_the_phases_of_every_round(capsys, tmp_path):
+    flags = "--max-new-tokens", "4", "--prompt", "fox", "--disable-adaptive-width"
+    run_json(capsys, "eval", "send-one", *flags, "--profile", str(tmp_path))
+    (file,) = tmp_path.rglob("*.trace.json.gz")
+    events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+    spans = [event["name"] for event in events if event.get("ph") == "X"]
+    assert min(map(spans.count, ("propose", "verify", "commit"))) >= 2

@@ -12,11 +12,14 @@ from jax.experimental.compilation_cache import compilation_cache
 from specjax.progress import track
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specjax"
+
+
 def use_persistent_cache() -> None:
     """Keeps executables in the user's cache folder, unless JAX has been given another."""
     if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        compilation_cache.set_cache_dir(str(home / "specjax" / "xla"))
+        compilation_cache.set_cache_dir(str(cache_folder() / "xla"))
         compilation_cache.reset_cache()
 
 

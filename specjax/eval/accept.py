@@ -1,9 +1,11 @@
 """Measures accept length, acceptance by depth and speed-up, for each category of prompts.
 
 A prompt without a category goes by its file's name. Times include prefill, and not compilation.
+Given two running servers, it compares those instead.
 """
 
 import argparse
+import asyncio
 import dataclasses
 import time
 from collections import Counter, defaultdict
@@ -12,25 +14,31 @@ from pathlib import Path
 from typing import Any
 
 from specjax import Engine, EngineError, Result, SamplingParams, commands
-from specjax.engine.output import accept_length
+from specjax.engine.prompts import Prompt
 from specjax.errors import check_int
-from specjax.eval import plot, prompts
-from specjax.eval.compare import first_difference
+from specjax.eval import pair, plot, profile, prompts, servers, targets
+from specjax.eval.compare import Difference, first_difference
 from specjax.eval.report import Report, engine_facts
 from specjax.loading.prompt_file import FilePrompt, read_prompts
 from specjax.progress import track
 
 _DEPTHS_SHOWN = 8
+_BUILT_IN = "built-in", None
 
 type _Group = tuple[str, str | None]  # A file, and a category in it.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Run:
-    results: list[Result]
+    lengths: list[tuple[int, float | None]]  # Each answer's tokens and accept length.
     seconds: float
-    rounds_by_length: Counter[int]
-    rounds_by_width: Counter[int]  # Empty at a fixed width.
+    rounds_by_length: Counter[int] = dataclasses.field(default_factory=Counter)
+    rounds_by_width: Counter[int] = dataclasses.field(default_factory=Counter)  # If it adapts.
+    results: Sequence[Result] = ()  # In process.
+    answers: Sequence[targets.Answer] = ()  # From a server.
+
+
+type _Runs = dict[_Group, _Run]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-prompts", type=int, help="from each file, evenly spaced")
     parser.add_argument("--concurrency", type=int, default=1, help="within a category")
     parser.add_argument("--plot", metavar="FILE", help="save a chart, as .png, .svg or .pdf")
+    pair.add_flags(parser)
     commands.add_sampling_flags(parser, max_new_tokens=256, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
 
@@ -51,9 +60,13 @@ def _groups(args: argparse.Namespace) -> dict[_Group, list[FilePrompt]]:
     return groups
 
 
+def _seeded(params: SamplingParams, index: int) -> SamplingParams:
+    return dataclasses.replace(params, seed=(params.seed or 0) + index)
+
+
 def _run(
     engine: Engine, groups: dict[_Group, list[list[int]]], params: SamplingParams, what: str
-) -> dict[_Group, _Run]:
+) -> _Runs:
     # One short answer for each size of prompt compiles, and pays the device's one-time costs.
     sizes = {len(ids).bit_length(): ids for group in groups.values() for ids in group}
     brief = dataclasses.replace(params, max_new_tokens=4, min_new_tokens=0)
@@ -63,8 +76,7 @@ def _run(
     runs = {}
     for group, ids in track(groups.items(), len(groups), what):
         engine.flush_cache()
-        seeds = [(params.seed or 0) + i for i in range(len(ids))]
-        each = [dataclasses.replace(params, seed=seed) for seed in seeds]
+        each = [_seeded(params, i) for i in range(len(ids))]
         before, start = engine.stats(), time.perf_counter()
         results = engine.generate(ids, each)
         seconds, after = time.perf_counter() - start, engine.stats()
@@ -72,19 +84,34 @@ def _run(
             if result.error:
                 raise EngineError(result.error)
         runs[group] = _Run(
-            results,
+            [(len(result.token_ids), result.accept_length) for result in results],
             seconds - after.compile_seconds + before.compile_seconds,
             Counter(after.rounds_by_length) - Counter(before.rounds_by_length),
             Counter(after.rounds_by_width) - Counter(before.rounds_by_width),
+            results,
         )
     return runs
 
 
+async def _ask(
+    target: targets.Target, given: Sequence[Prompt], params: SamplingParams, concurrency: int
+) -> _Run:
+    def length(answer: targets.Answer) -> float:
+        """A server that doesn't tell it mostly streams one message a round."""
+        return answer.accept_length or (answer.tokens - 1) / max(answer.messages - 1, 1)
+
+    start = time.perf_counter()
+    requests = [(prompt, _seeded(params, i)) for i, prompt in enumerate(given)]
+    answers = await targets.ask_all(target, requests, concurrency)
+    seconds = time.perf_counter() - start
+    return _Run([(answer.tokens, length(answer)) for answer in answers], seconds, answers=answers)
+
+
 def _row(name: str, speculative: Sequence[_Run], plain: Sequence[_Run]) -> dict[str, Any]:
     def tokens(runs: Sequence[_Run]) -> int:
-        return sum(len(result.token_ids) for run in runs for result in run.results)
+        return sum(count for run in runs for count, _ in run.lengths)
 
-    results = [result for run in speculative for result in run.results]
+    lengths = [each for run in speculative for each in run.lengths]
     speed, plain_speed = (tokens(x) / sum(run.seconds for run in x) for x in (speculative, plain))
     rounds = sum((run.rounds_by_length for run in speculative), Counter[int]())
     reached = [
@@ -94,9 +121,9 @@ def _row(name: str, speculative: Sequence[_Run], plain: Sequence[_Run]) -> dict[
     by_depth = [count / reached[0] for count in reached[1:]]
     return {
         "category": name,
-        "prompts": len(results),
+        "prompts": len(lengths),
         "tokens": tokens(speculative),
-        "accept_length": accept_length(results),
+        "accept_length": targets.joint_accept_length(lengths) or 1.0,
         "plain_tokens_per_s": plain_speed,
         "tokens_per_s": speed,
         "speed_up": speed / plain_speed,
@@ -119,7 +146,7 @@ def _width_note(nodes: int, widths: Counter[int]) -> str:
     )
 
 
-def _rows(speculative: dict[_Group, _Run], plain: dict[_Group, _Run]) -> list[dict[str, Any]]:
+def _rows(speculative: _Runs, plain: _Runs) -> list[dict[str, Any]]:
     """Each file's categories, and then the file as a whole."""
     rows = []
     for file in dict.fromkeys(file for file, _ in plain):
@@ -130,35 +157,85 @@ def _rows(speculative: dict[_Group, _Run], plain: dict[_Group, _Run]) -> list[di
     return rows
 
 
-def measure(args: argparse.Namespace) -> Report:
-    params, concurrency = commands.sampling_params(args), args.concurrency
-    check_int("concurrency", concurrency, 1)
-    if args.plot:
-        plot.check(args.plot)
-    given = _groups(args)
-    with Engine(**commands.engine_options(args, max_running_requests=concurrency)) as engine:
+def _place(given: dict[_Group, list[FilePrompt]], group: _Group, index: int) -> str:
+    return given[group][index].place if given else f"prompt {index}"
+
+
+def _built_in_count(args: argparse.Namespace) -> int:
+    count = len(prompts.VARIED) if args.num_prompts is None else args.num_prompts
+    return check_int("num_prompts", count, 1)
+
+
+def _in_process(args: argparse.Namespace, given: dict[_Group, list[FilePrompt]]) -> Report:
+    params = commands.sampling_params(args)
+    with Engine(**commands.engine_options(args, max_running_requests=args.concurrency)) as engine:
         groups = {key: [prompts.from_file(engine, x) for x in own] for key, own in given.items()}
         if not groups:
-            count = len(prompts.VARIED) if args.num_prompts is None else args.num_prompts
-            groups["built-in", None] = prompts.built_in(engine, check_int("num_prompts", count, 1))
-        speculative = _run(engine, groups, params, "Speculative decoding")
+            groups[_BUILT_IN] = prompts.built_in(engine, _built_in_count(args))
+        with profile.traced(args, engine):
+            speculative = _run(engine, groups, params, "Speculative decoding")
     with engine.sibling(speculative_algorithm="NONE") as other:
         plain = _run(other, groups, params, "Plain decoding")
 
-    differences: list[dict[str, Any]] = []
+    differences = []
     for group, ids in groups.items():
-        for i, pair in enumerate(
+        for i, both in enumerate(
             zip(plain[group].results, speculative[group].results, strict=True)
         ):
-            if found := first_difference(engine.model, ids[i], params, *pair):
-                place = given[group][i].place if given else f"prompt {i}"
-                differences.append({"prompt": place} | dataclasses.asdict(found))
+            if found := first_difference(engine.model, ids[i], params, *both):
+                differences.append((_place(given, group, i), found))
+    note = _width_note(engine.drafter.num_nodes, _widths(speculative.values()))
+    return _report(args, _rows(speculative, plain), differences, [note], engine_facts(engine))
+
+
+async def _of_servers(args: argparse.Namespace, given: dict[_Group, list[FilePrompt]]) -> Report:
+    params, differences = commands.sampling_params(args), []
+    groups: dict[_Group, Sequence[Prompt]] = {k: [x.content for x in v] for k, v in given.items()}
+    groups = groups or {_BUILT_IN: prompts.built_in_texts(_built_in_count(args))}
+    speculative: _Runs = {}
+    plain: _Runs = {}
+    async with servers.connect_pair(args) as both:
+        for target, runs in zip(both, (speculative, plain), strict=True):
+            await targets.ask(target, "Hello", SamplingParams(max_new_tokens=4, temperature=0))
+            for group, own in track(groups.items(), len(groups), target.facts["target"]):
+                runs[group] = await _ask(target, own, params, args.concurrency)
+        for group, own in groups.items() if params.temperature == 0 else ():
+            for i, (a, b) in enumerate(
+                zip(plain[group].answers, speculative[group].answers, strict=True)
+            ):
+                if a.text != b.text:
+                    request, texts = (own[i], _seeded(params, i)), (a.text, b.text)
+                    found = await pair.explain(both[1], *request, texts, pair.tolerance(args))
+                    differences.append((_place(given, group, i), found))
+    notes = ["Acceptance by depth needs the engine in this process."]
+    estimated = not all(x.accept_length for run in speculative.values() for x in run.answers)
+    if estimated:
+        control = _row("", list(plain.values()), list(plain.values()))["accept_length"]
+        notes.append(
+            "The accept length is an estimate, from the tokens in each streamed message. "
+            f"The plain server's comes to {control:.2f}, which should be near 1."
+        )
+    facts = both[0].facts | {"plain_target": both[1].facts["target"], "estimated": estimated}
+    compared = differences if params.temperature == 0 else None  # Engines sample in other ways.
+    return _report(args, _rows(speculative, plain), compared, notes, facts)
+
+
+def _report(
+    args: argparse.Namespace,
+    rows: list[dict[str, Any]],
+    compared: list[tuple[str, Difference]] | None,
+    notes: list[str],
+    facts: dict[str, Any],
+) -> Report:
+    differences = [{"prompt": place} | dataclasses.asdict(x) for place, x in compared or ()]
     faults = [found for found in differences if not found["near_tie"]]
     verdict = f"no, rounding flipped a near tie in {len(differences)}" if differences else "yes"
     if faults:
-        verdict = "no, a fault: {prompt}, token {position}: {description}".format(**faults[0])
-
-    rows = _rows(speculative, plain)
+        token = "" if faults[0]["position"] is None else ", token {position}"
+        verdict = f"no, a fault: {{prompt}}{token}: {{description}}".format(**faults[0])
+    if compared is None:
+        verdict = "not compared, since two servers need not sample alike"
+    identical = None if compared is None else not differences
     for row in () if args.json else rows:
         shares = row["acceptance_by_depth"][:_DEPTHS_SHOWN]
         row["depths"] = " ".join(f"{100 * share:.0f}" for share in shares)
@@ -173,16 +250,22 @@ def measure(args: argparse.Namespace) -> Report:
             "depths": "% accepted at depth 1, 2, ...",
         },
         rows=rows,
-        notes=[
-            _width_note(engine.drafter.num_nodes, _widths(speculative.values())),
-            f"Outputs identical: {verdict}.",
-        ],
-        facts=engine_facts(engine) | {"identical": not differences, "differences": differences},
+        notes=[*notes, f"Outputs identical: {verdict}."],
+        facts=facts | {"identical": identical, "differences": differences},
         failed=bool(faults),
     )
+
+
+def measure(args: argparse.Namespace) -> Report:
+    check_int("concurrency", args.concurrency, 1)
+    if args.plot:
+        plot.check(args.plot)
+    if servers.is_named(args):
+        return asyncio.run(_of_servers(args, _groups(args)))
+    return _in_process(args, _groups(args))
 
 
 def afterwards(args: argparse.Namespace, report: Report) -> None:
     """Runs once the figures are printed, so that a chart that fails can't lose them."""
     if args.plot:
-        plot.save(args.plot, report.rows)
+        plot.acceptance(args.plot, report.rows)

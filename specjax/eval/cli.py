@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from specjax import commands
-from specjax.eval import accept, kernels, parity, round_cost, send_one, throughput
+from specjax.eval import accept, kernels, parity, profile, round_cost, send_one, throughput
+from specjax.eval.gsm8k import command as gsm8k
 from specjax.eval.report import show
 
 _COMMANDS = {
@@ -15,11 +16,13 @@ _COMMANDS = {
     "accept": accept,
     "round-cost": round_cost,
     "kernels": kernels,
+    "gsm8k": gsm8k,
     "throughput": throughput,
 }
 
 
 def _run(module: ModuleType, args: argparse.Namespace) -> int:
+    profile.check(args)
     report = module.measure(args)
     show(report, args)
     if hasattr(module, "afterwards"):
@@ -33,6 +36,7 @@ def add_eval_commands(parser: argparse.ArgumentParser) -> None:
         summary = (module.__doc__ or "").splitlines()[0]
         command = choices.add_parser(name, help=summary, description=module.__doc__)
         command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.add_argument("--profile", metavar="DIR", help="save a JAX trace there")
         module.add_arguments(command)
         command.set_defaults(run=functools.partial(_run, module))
 

@@ -12,12 +12,13 @@ from specjax.models.decoder import Decoder
 from specjax.sampling.choose import choose
 from specjax.sampling.state import request_sampling
 
+HALF_PRECISION_TOLERANCE = 0.3
 _NUDGES = np.geomspace(1e-6, 100, 81, dtype=np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    position: int  # In the output.
+    position: int | None  # In the output, unless only its text is known.
     description: str
     near_tie: bool = False  # Rounding explains it, and this back end doesn't promise otherwise.
 
@@ -26,7 +27,7 @@ def tolerance(model: Decoder) -> float:
     """How far a logprob may move with the shape of its batch."""
     if model.kernels.row_invariant:
         return 0.0
-    return 1e-3 if model.dtype == jnp.float32 else 0.3
+    return 1e-3 if model.dtype == jnp.float32 else HALF_PRECISION_TOLERANCE
 
 
 @jax.jit
@@ -62,25 +63,40 @@ def _margin(
     return float(_NUDGES[np.asarray(chosen[0]) == rivals[1]].min(initial=np.inf))
 
 
+def first_flip(
+    model: Decoder,
+    prompt: Sequence[int],
+    params: SamplingParams,
+    plain: list[int],
+    other: list[int],
+) -> Difference | None:
+    """The first token that differs, as far as both outputs go. `params` holds their seed."""
+    for at, (ours, theirs) in enumerate(zip(plain, other, strict=False)):
+        if ours != theirs:
+            margin = _margin(model, prompt, plain[:at], params, [ours, theirs])
+            text = f"token {ours} became {theirs}, at a margin of {margin:.2g}"
+            return Difference(at, text, near_tie=margin < tolerance(model))
+    return None
+
+
 def first_difference(
     model: Decoder, prompt: Sequence[int], params: SamplingParams, plain: Result, other: Result
 ) -> Difference | None:
     """Compares tokens and, where both results have them, logprobs."""
     if error := plain.error:
         raise EngineError(f"plain decoding failed: {error}")
-    allowed = tolerance(model)
-    for at, (ours, theirs) in enumerate(zip(plain.token_ids, other.token_ids, strict=False)):
-        if ours != theirs:
-            seeded = dataclasses.replace(params, seed=plain.seed)
-            margin = _margin(model, prompt, plain.token_ids[:at], seeded, [ours, theirs])
-            text = f"token {ours} became {theirs}, at a margin of {margin:.2g}"
-            return Difference(at, text, near_tie=margin < allowed)
-        if (
-            plain.logprobs
-            and other.logprobs
-            and not abs(plain.logprobs[at] - other.logprobs[at]) <= allowed
-        ):
-            return Difference(at, f"logprob {plain.logprobs[at]!r} became {other.logprobs[at]!r}")
+    allowed, seeded = tolerance(model), dataclasses.replace(params, seed=plain.seed)
+    flip = first_flip(model, prompt, seeded, plain.token_ids, other.token_ids)
+    for at, (ours, theirs) in enumerate(
+        zip(plain.logprobs or (), other.logprobs or (), strict=False)
+    ):
+        if flip and at == flip.position:
+            break
+        if not abs(ours - theirs) <= allowed:
+            then = f"; at token {flip.position}, {flip.description}" if flip else ""
+            return Difference(at, f"logprob {ours!r} became {theirs!r}{then}")
+    if flip:
+        return flip
     lengths = len(plain.token_ids), len(other.token_ids)
     if lengths[0] != lengths[1]:
         return Difference(min(lengths), other.error or f"{lengths[0]} tokens became {lengths[1]}")

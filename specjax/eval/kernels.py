@@ -20,7 +20,7 @@ from pallas_kernels.attention.inputs import round_to_fp8
 from specjax import EngineOptions, commands
 from specjax.engine.compiling import compile_all, use_persistent_cache
 from specjax.errors import check_int
-from specjax.eval import floor
+from specjax.eval import floor, profile
 from specjax.eval.report import Report
 from specjax.loading.model import empty_model
 from specjax.loading.quantize import QUANTIZATIONS, quantize
@@ -144,11 +144,14 @@ class _Run:
         each = jax.jit(lambda copies: [self.function(*copy) for copy in copies])
         return each.lower([self.inputs] * self.copies)
 
-    def microseconds(self, compiled: jax.stages.Compiled) -> float:
+    def random_copies(self) -> list[Any]:
         # A short random run, repeated: as good for timing, and far quicker to make.
         run = np.random.default_rng(0).normal(size=65537).astype(self.dtype)
         values = self.held(*(jnp.array(np.resize(run, shape)) for shape in self.shapes))
-        copies = [jax.tree.map(jnp.copy, values) for _ in range(self.copies)]
+        return [jax.tree.map(jnp.copy, values) for _ in range(self.copies)]
+
+    def microseconds(self, compiled: jax.stages.Compiled) -> float:
+        copies = self.random_copies()
         return floor.device_seconds(lambda: compiled(copies)) / len(copies) * 1e6
 
 
@@ -193,6 +196,11 @@ def measure(args: argparse.Namespace) -> Report:
                 "share_of_floor": least / times["ours_us"],
             }
         )
+    with profile.traced(args, None):  # Apart from the timing, which takes traces of its own.
+        for i, case in enumerate(cases if args.profile else ()):
+            copies = jax.block_until_ready(runs[i, "ours_us"].random_copies())
+            with jax.profiler.TraceAnnotation(case.name):
+                jax.block_until_ready(compiled[i, "ours_us"](copies))
     limits = f"Limits: {read_rate / 1e9:.0f} GB/s read, {flop_rate / 1e12:.3g} TFLOP/s."
     return Report(
         headings={

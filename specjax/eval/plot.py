@@ -1,6 +1,7 @@
-"""The chart of `accept`. matplotlib is an extra, so it is imported only when it is asked for."""
+"""The commands' charts. matplotlib is an extra, so it is imported only when it is asked for."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from specjax.errors import InputError, check_choice
 
 
 def check(file: str) -> None:
-    """Refuses what `save` would, before the long work."""
+    """Refuses what saving would, before the long work."""
     try:
         import matplotlib  # noqa: F401
     except ImportError:
@@ -19,15 +20,27 @@ def check(file: str) -> None:
         raise InputError("plot", f"there is no folder {str(path.parent)!r}")
 
 
-def save(file: str, rows: Sequence[Mapping[str, Any]]) -> None:
+@contextlib.contextmanager
+def _panels(file: str, height: float) -> Iterator[Any]:
+    """Three sets of axes side by side, which are saved once they are drawn."""
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     # A category is the user's text, in which a dollar sign starts no formula.
     with matplotlib.rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(13, max(3.5, 1.2 + 0.3 * len(rows))), layout="constrained")
-        lengths, speeds, depths = figure.subplots(1, 3)
+        figure = Figure(figsize=(13, height), layout="constrained")
+        yield figure.subplots(1, 3)
+        try:
+            figure.savefig(Path(file).expanduser(), dpi=120)
+        except OSError as error:
+            raise InputError("plot", f"{file} can't be written: {error.strerror}") from error
+
+
+def acceptance(file: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    import matplotlib
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    with _panels(file, max(3.5, 1.2 + 0.3 * len(rows))) as (lengths, speeds, depths):
         places, colors = range(len(rows)), matplotlib.color_sequences["tab20"]
         colors = colors[::2] + colors[1::2]
         for axes, key, title in (
@@ -45,7 +58,28 @@ def save(file: str, rows: Sequence[Mapping[str, Any]]) -> None:
         depths.set(title="Rounds that accept a draft at each depth", xlabel="Depth", ylim=(0, 1))
         depths.xaxis.set_major_locator(MaxNLocator(integer=True))
         depths.yaxis.set_major_formatter(PercentFormatter(1))
-        try:
-            figure.savefig(Path(file).expanduser(), dpi=120)
-        except OSError as error:
-            raise InputError("plot", f"{file} can't be written: {error.strerror}") from error
+
+
+def round_costs(file: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    rows = [row for row in rows if "error" not in row]
+    places = range(len(rows))
+    verify, draft, plain, ratios = (
+        [row[key] for row in rows] for key in ("verify_ms", "draft_ms", "plain_ms", "ratio")
+    )
+    with _panels(file, max(3.5, 1.2 + 0.3 * len(rows))) as (rounds, shares, even):
+        rounds.barh(places, verify, label="Verify")
+        rounds.barh(places, draft, left=verify, label="Draft")
+        rounds.plot(plain, places, "k|", markersize=14, label="Plain step")
+        rounds.figure.legend(loc="outside lower left", ncols=3, frameon=False)
+        percents = [100 * row["draft_ms"] / row["round_ms"] for row in rows]
+        shares.bar_label(shares.barh(places, percents, color="C1"), fmt=" %.0f%%")
+        even.bar_label(even.barh(places, ratios, color="C2"), fmt=" %.2f")
+        even.axvline(1, color="gray", linewidth=0.8)
+        for axes, title in (
+            (rounds, "Milliseconds a round"),
+            (shares, "Drafting's share, %"),
+            (even, "Break-even accept length"),
+        ):
+            axes.margins(x=0.15)
+            axes.set(title=title, yticks=[], ylim=(len(rows) - 0.4, -0.6))
+        rounds.set_yticks(places, ["{batch_size} x {context} tokens".format(**x) for x in rows])

@@ -65,6 +65,10 @@ def encode(engine: Engine, text: str) -> list[int]:
     return token_ids(as_prompt(engine, text), engine.tokenizer)
 
 
+def built_in_texts(count: int) -> list[str]:
+    return [VARIED[i % len(VARIED)] for i in range(count)]
+
+
 def built_in(engine: Engine, count: int) -> list[list[int]]:
     """Those of `VARIED` that fit, over and over. Failing that, random ids of varied lengths."""
     if engine.tokenizer:

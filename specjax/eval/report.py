@@ -65,12 +65,18 @@ def show(report: Report, args: argparse.Namespace) -> None:
         circumstances = {"device": device, "versions": versions, "settings": settings}
         print(json.dumps({**circumstances, **report.facts, "results": report.rows}))
         return
+    if report.headings:
+        _print_table(report)
+    random = ", random weights" if report.facts.get("random_weights") else ""
+    print(*report.notes, f"Device: {device}{random}.", sep="\n")
+
+
+def _print_table(report: Report) -> None:
     table = Table(box=box.SIMPLE_HEAD)
-    for i, heading in enumerate(report.headings.values()):
-        table.add_column(heading, justify="right" if i else "left")
+    for i, (key, heading) in enumerate(report.headings.items()):
+        words = not i or any(isinstance(row.get(key), str) for row in report.rows)
+        table.add_column(heading, justify="left" if words else "right")
     for row in report.rows:
         table.add_row(*(_cell(row.get(key)) for key in report.headings))
     console = Console()
     (console if console.is_terminal else Console(width=140)).print(table)
-    random = ", random weights" if report.facts.get("random_weights") else ""
-    print(*report.notes, f"Device: {device}{random}.", sep="\n")

@@ -1,7 +1,8 @@
 """Times a plain step and a speculative round through the engine.
 
 Rounds are forced to commit one token, so the ratio is the accept length at which speculation
-breaks even. The floor is the bytes that a plain step must read, at the measured read rate.
+breaks even. Verifying is a round whose tree costs nothing to draft, and drafting is the rest.
+The floor is the bytes that a plain step must read, at the measured read rate.
 """
 
 import argparse
@@ -10,21 +11,40 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from specjax import Engine, InputError, SamplingParams, commands
+from specjax import Context, Drafter, Engine, InputError, SamplingParams, Tree, commands
+from specjax.drafters.base import depth_limit
 from specjax.errors import check_int
-from specjax.eval import floor, prompts
+from specjax.eval import floor, plot, profile, prompts
 from specjax.eval.report import Report, engine_facts
 
 _WARM_ROUNDS = 24
 
 
+class _FreeDrafts(Drafter):
+    """A tree as large and as deep as `like`'s, made of the sequence's last tokens."""
+
+    def __init__(self, like: Drafter) -> None:
+        self.num_nodes, self.max_depth = like.num_nodes, depth_limit(like)
+
+    def propose(self, state: Any, context: Context) -> Tree:
+        node = jnp.arange(self.num_nodes)
+        tokens = context.tokens_at(jnp.abs(context.positions[:, None] - node))
+        parents = jnp.broadcast_to(jnp.minimum(node, depth_limit(self)) - 1, tokens.shape)
+        return Tree(tokens, parents, jnp.ones(tokens.shape, bool), jnp.zeros(tokens.shape))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--context", type=int, default=1024, help="tokens in each prompt")
-    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument(
+        "--context", type=int, nargs="+", default=[1024], help="tokens in each prompt"
+    )
+    parser.add_argument("--batch-size", type=int, nargs="+", default=[1])
     parser.add_argument("--rounds", type=int, default=64, help="how many to time")
+    parser.add_argument("--plot", metavar="FILE", help="save a chart, as .png, .svg or .pdf")
     prompts.add_file_flag(parser, "joined and repeated to fill --context; default: random ids")
     commands.add_sampling_flags(parser, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
@@ -49,6 +69,7 @@ def seconds_a_round(
         if text
         else prompts.random_prompts(engine, [context] * batch)
     )
+    preempted = engine.stats().preemptions
     with engine.stream(given, params) as stream:
 
         def arrivals() -> Iterator[float]:
@@ -60,51 +81,81 @@ def seconds_a_round(
                     yield time.perf_counter()
 
         times = list(itertools.islice(arrivals(), _WARM_ROUNDS, _WARM_ROUNDS + rounds + 1))
-        if engine.stats().preemptions:
+        if engine.stats().preemptions > preempted:
             raise InputError("batch_size", f"{batch} requests don't fit in the KV cache together")
     return mean_gap(times)
 
 
 def measure(args: argparse.Namespace) -> Report:
-    context, batch, rounds = (
-        check_int(n, getattr(args, n), 1) for n in ("context", "batch_size", "rounds")
+    contexts, batches = (
+        sorted({check_int(name, x, 1) for x in getattr(args, name)})
+        for name in ("context", "batch_size")
     )
+    rounds = check_int("rounds", args.rounds, 1)
+    if args.plot:
+        plot.check(args.plot)
     params = dataclasses.replace(
         commands.sampling_params(args), max_new_tokens=None, ignore_eos=True
     )
-    options = commands.engine_options(args, max_running_requests=batch)
+    options = commands.engine_options(args, max_running_requests=batches[-1])
     options["force_single_token_verify"] = True
-    check_int("max_running_requests", options["max_running_requests"], batch)
-    read = prompts.read_files(args)
-    rate = floor.read_rate()
+    check_int("max_running_requests", options["max_running_requests"], batches[-1])
+    read, rate = prompts.read_files(args), floor.read_rate()
+    rows: list[dict[str, Any]] = [
+        {"context": context, "batch_size": batch} for batch in batches for context in contexts
+    ]
+
+    def sweep(engine: Engine, key: str) -> None:
+        """A point that doesn't fit is left out, unless none does."""
+        for row in [row for row in rows if "error" not in row]:
+            size = row["context"], row["batch_size"]
+            try:
+                row[key] = 1e3 * seconds_a_round(engine, *size, rounds, params, text)
+            except InputError as error:
+                row["error"] = str(error)
+                if all("error" in row for row in rows):
+                    raise
+            if args.profile and key == "round_ms" and key in row:
+                with profile.traced(args, engine, "context-{}-batch-{}".format(*size)):
+                    seconds_a_round(engine, *size, 1, params, text)
+
     with Engine(**options) as engine:
         text = [token for prompt in read for token in prompts.from_file(engine, prompt)]
-        speculative = seconds_a_round(engine, context, batch, rounds, params, text)
+        sweep(engine, "round_ms")
+    with engine.sibling(drafter=_FreeDrafts(engine.drafter)) as other:
+        sweep(other, "verify_ms")
     with engine.sibling(speculative_algorithm="NONE") as other:
-        plain = seconds_a_round(other, context, batch, rounds, params, text)
+        sweep(other, "plain_ms")
 
-    least = floor.step_bytes(engine.model, batch * context) / rate
-    row = {
-        "context": context,
-        "batch_size": batch,
-        "plain_ms": plain * 1e3,
-        "round_ms": speculative * 1e3,
-        "ratio": speculative / plain,
-        "floor_ms": least * 1e3,
-        "share_of_floor": least / plain,
-    }
     drafter = f"{type(engine.drafter).__name__}, {engine.drafter.num_nodes} nodes"
+    notes = [f"Rounds: {drafter}. Memory reads at {rate / 1e9:.0f} GB/s."]
+    for row in rows:
+        if "error" in row:
+            notes.append("Left out: {batch_size} x {context} tokens: {error}.".format(**row))
+            continue
+        least = floor.step_bytes(engine.model, row["batch_size"] * row["context"]) / rate * 1e3
+        row["verify_ms"] = min(row["verify_ms"], row["round_ms"])  # Any excess is noise.
+        row["draft_ms"] = row["round_ms"] - row["verify_ms"]
+        row["ratio"] = row["round_ms"] / row["plain_ms"]
+        row |= {"floor_ms": least, "share_of_floor": least / row["plain_ms"]}
     return Report(
         headings={
             "context": "Context",
             "batch_size": "Batch",
             "plain_ms": "Plain step (ms)",
             "round_ms": "Forced round (ms)",
+            "draft_ms": "Draft",
+            "verify_ms": "Verify",
             "ratio": "Break-even accept length",
             "floor_ms": "Floor (ms)",
             "share_of_floor": "Share of floor",
         },
-        rows=[row],
-        notes=[f"Rounds: {drafter}. Memory reads at {rate / 1e9:.0f} GB/s."],
+        rows=rows,
+        notes=notes,
         facts=engine_facts(engine) | {"read_gb_per_s": rate / 1e9},
     )
+
+
+def afterwards(args: argparse.Namespace, report: Report) -> None:
+    if args.plot:
+        plot.round_costs(args.plot, report.rows)

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from specjax import Engine, Result, SamplingParams, commands
-from specjax.eval import prompts, targets
+from specjax.eval import profile, prompts, servers, targets
 from specjax.eval.compare import first_difference
 from specjax.eval.report import Report, engine_facts
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--prompt", help="default: a paragraph to correct")
     prompts.add_file_flag(own, "the first is sent")
     parser.add_argument("--stream", action="store_true", help="the answer always streams")
-    targets.add_server_flags(parser)
+    servers.add_flags(parser)
     commands.add_sampling_flags(parser, max_new_tokens=128, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
 
@@ -58,27 +58,30 @@ def _timed(
 async def _ask_server(args: argparse.Namespace) -> Report:
     params = commands.sampling_params(args)
     prompt = read[0].content if (read := prompts.read_files(args)) else args.prompt
-    async with targets.connect(args) as target:
-        timing = await targets.timed(target, prompt or prompts.EDITING, params, not args.json)
+    async with servers.connect(args) as target:
+        answer = await targets.ask(target, prompt or prompts.EDITING, params, not args.json)
     if not args.json:
         print()
-    row = dataclasses.asdict(timing) | {"tokens_per_s": timing.tokens / timing.latency_s}
+    kept = "text", "first_token_s", "latency_s", "tokens", "accept_length"
+    row = {name: getattr(answer, name) for name in kept}
+    row["tokens_per_s"] = answer.tokens / answer.latency_s
     return Report(
         headings={key: heading for key, heading in HEADINGS.items() if key != "compile_s"},
         rows=[{"decoding": target.facts["target"]} | row],
-        facts=target.facts | {"text": timing.text},
+        facts=target.facts | {"text": answer.text},
     )
 
 
 def measure(args: argparse.Namespace) -> Report:
-    if targets.names_a_server(args):
+    if servers.is_named(args):
         return asyncio.run(_ask_server(args))
     params, read = commands.sampling_params(args), prompts.read_files(args)
     with Engine(**commands.engine_options(args, max_running_requests=1)) as engine:
         prompt = prompts.from_file(engine, read[0]) if read else prompts.built_in(engine, 1)[0]
         if args.prompt is not None:
             prompt = prompts.encode(engine, args.prompt)
-        result, speculative_row = _timed(engine, prompt, params, echo=not args.json)
+        with profile.traced(args, engine):
+            result, speculative_row = _timed(engine, prompt, params, echo=not args.json)
     with engine.sibling(speculative_algorithm="NONE") as other:
         plain, plain_row = _timed(other, prompt, params, echo=False)
 

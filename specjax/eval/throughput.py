@@ -6,19 +6,20 @@ two targets, give both one --prompt-seed; a server that has seen those prompts h
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from specjax import SamplingParams, commands
+from specjax import Engine, SamplingParams, commands
 from specjax.engine.prompts import Prompt
 from specjax.errors import check_int
-from specjax.eval import targets
+from specjax.eval import profile, servers, targets
 from specjax.eval.prompts import add_file_flag, read_files
 from specjax.eval.report import Report
 
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=secrets.randbits(32),
         help="default: new prompts each run",
     )
-    targets.add_server_flags(parser)
+    servers.add_flags(parser)
     commands.add_sampling_flags(parser, max_new_tokens=256, temperature=0.0, seed=0)
     commands.add_engine_flags(parser)
 
@@ -61,26 +62,21 @@ def _prompts(args: argparse.Namespace, salt: int, count: int) -> list[list[int]]
 async def _run(
     target: targets.Target, prompts: Sequence[Prompt], params: SamplingParams, clients: int
 ) -> dict[str, Any]:
-    waiting = iter(prompts)
-
-    async def client() -> list[targets.Timing]:
-        return [await targets.timed(target, prompt, params) for prompt in waiting]
-
     start = time.perf_counter()
-    timings = [t for own in await asyncio.gather(*(client() for _ in range(clients))) for t in own]
-    seconds, tokens = time.perf_counter() - start, sum(t.tokens for t in timings)
+    answers = await targets.ask_all(target, [(prompt, params) for prompt in prompts], clients)
+    seconds, tokens = time.perf_counter() - start, sum(t.tokens for t in answers)
     row: dict[str, Any] = {
         "concurrency": clients,
-        "requests": len(timings),
+        "requests": len(answers),
         "tokens": tokens,
         "tokens_per_s": tokens / seconds,
     }
-    lengths = [t.accept_length for t in timings if t.accept_length]
+    lengths = [t.accept_length for t in answers if t.accept_length]
     row["accept_length"] = float(np.mean(lengths)) if lengths else None
     series = {
-        "first_token": [t.first_token_s for t in timings],
-        "per_token": [(t.latency_s - t.first_token_s) / max(t.tokens - 1, 1) for t in timings],
-        "latency": [t.latency_s for t in timings],
+        "first_token": [t.first_token_s for t in answers],
+        "per_token": [(t.latency_s - t.first_token_s) / max(t.tokens - 1, 1) for t in answers],
+        "latency": [t.latency_s for t in answers],
     }
     for name, values in series.items():
         row |= {f"{name}_p{p}_ms": float(np.percentile(values, p)) * 1e3 for p in (50, 90, 99)}
@@ -104,13 +100,22 @@ async def measure_target(
     return rows
 
 
+@contextlib.asynccontextmanager
+async def _in_process(args: argparse.Namespace) -> AsyncIterator[targets.Target]:
+    with Engine(**commands.engine_options(args)) as engine:
+        engine.warm_up()
+        with profile.traced(args, engine):
+            yield targets.of_engine(engine)
+
+
 async def _measure(args: argparse.Namespace) -> Report:
     check_int("shared_prefix", args.shared_prefix, 0, check_int("input_len", args.input_len, 1))
     check_int("concurrency", min(args.concurrency), 1)
     if args.num_prompts is not None:
         check_int("num_prompts", args.num_prompts, 1)
     given = [prompt.content for prompt in read_files(args)]
-    async with targets.connect(args) as target:
+    reach = servers.connect if servers.is_named(args) else _in_process
+    async with reach(args) as target:
         rows = await measure_target(target, args, given)
     return Report(
         headings={

@@ -201,6 +201,12 @@ def _prompt(place: str, entry: Any) -> FilePrompt:
     return FilePrompt(content, str(fields.get("category", "")).strip() or None, place)
 
 
+def read_records(file: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Where each record stands, and its fields under lower-case names."""
+    entries = _entries(file, _text(file))
+    return [(place, _fields(x) if isinstance(x, dict) else {}) for place, x in entries]
+
+
 def read_prompts(path: str | os.PathLike[str]) -> list[FilePrompt]:
     """Every prompt in a file. docs/training.md describes the formats."""
     file = Path(path).expanduser()

@@ -1,0 +1,216 @@
+"""Measures accuracy on GSM8K, in process or against a server.
+
+Answers are saved as they arrive. Repeat the command to go on with a run that was interrupted, or
+to ask the failed questions again.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from specjax import Engine, InputError, commands
+from specjax.engine.compiling import cache_folder
+from specjax.engine.prompts import token_ids
+from specjax.errors import check_int
+from specjax.eval import pair, profile, servers, targets
+from specjax.eval.compare import Difference, first_flip
+from specjax.eval.gsm8k import data
+from specjax.eval.gsm8k.journal import Journal, Record
+from specjax.eval.gsm8k.scoring import Exam, sit, summary
+from specjax.eval.report import Report
+
+logger = logging.getLogger(__name__)
+
+_MOST_PARALLEL = 2000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--num-shots", type=int, default=8, help="default: 8")
+    parser.add_argument("--num-questions", type=int, default=200, help="of 1,319; default: 200")
+    parser.add_argument("--parallel", type=int, default=128, help="up to 2,000; default: 128")
+    parser.add_argument("--chat", action="store_true", help="send a chat, not text to continue")
+    parser.add_argument(
+        "--data-path", help="a folder with test.jsonl and train.jsonl; default: download them"
+    )
+    parser.add_argument("--compare", action="store_true", help="also run plain decoding")
+    parser.add_argument("--output", metavar="FILE", help="for the answers; default: in the cache")
+    parser.add_argument("--restart", action="store_true", help="discard the saved answers")
+    pair.add_flags(parser)
+    commands.add_sampling_flags(parser, max_new_tokens=512, temperature=0.0, seed=0)
+    commands.add_engine_flags(parser)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=vars).encode()).hexdigest()[:16]
+
+
+def _exam(args: argparse.Namespace) -> Exam:
+    """With every question, since a file of answers may grow to hold them all."""
+    sampling, shots = commands.sampling_params(args), []
+    problems = data.read(args.data_path, "test")
+    if check_int("num_shots", args.num_shots, 0):
+        shots = data.read(args.data_path, "train")
+        shots = shots[: check_int("num_shots", args.num_shots, 0, len(shots))]
+    if {x.question for x in shots} & {x.question for x in problems}:
+        raise InputError("data_path", "some of the shots are among the questions")
+    return Exam(problems, shots, args.chat, sampling)
+
+
+class _Sitting:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.parallel = args, check_int("parallel", args.parallel, 1, _MOST_PARALLEL)
+        count, whole = check_int("num_questions", args.num_questions, 1), _exam(args)
+        if count > len(whole.problems):
+            logger.info("There are only %d questions.", len(whole.problems))
+        self.exam = dataclasses.replace(whole, problems=whole.problems[:count])
+        self.compares = args.compare or args.plain_url is not None
+        self.settings = vars(whole.sampling) | {
+            "data": _digest([whole.problems, whole.shots]),
+            "num_shots": args.num_shots,
+            "chat": args.chat,
+        }
+
+    def open(self, origin: dict[str, Any], decodings: Sequence[str]) -> None:
+        """`origin` tells these answers from those of another model or server."""
+        settings, count = self.settings | origin, len(self.exam.problems)
+        usual = cache_folder() / "gsm8k" / f"answers-{_digest([settings, count])}.jsonl"
+        file = Path(self.args.output or usual).expanduser()
+        self.journal = Journal(file, settings, self.args.restart)
+        missing = sum(len(self.journal.missing(decoding, count)) for decoding in decodings)
+        if not (missing or self.args.output):  # Whoever repeats a finished run wants it measured.
+            self.journal.clear()
+        elif saved := len(decodings) * count - missing:
+            logger.info("Resuming after %d answers; --restart would discard them.", saved)
+        logger.info("Saving the answers in %s.", file)
+
+    async def ask(self, target: targets.Target, decoding: str) -> list[Record]:
+        return await sit(target, self.exam, self.journal, decoding, self.parallel)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    facts: dict[str, Any]
+    runs: list[list[Record]]  # Of the target, and then of plain decoding if that is compared.
+    differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+async def _compared(
+    facts: dict[str, Any],
+    runs: list[list[Record]],
+    explain: Callable[[Record, Record], Awaitable[Difference | None]],
+) -> _Outcome:
+    found: list[dict[str, Any]] = []
+    for ours, plain in zip(*runs, strict=True):
+        if (
+            ours.error
+            or plain.error
+            or (ours.text, ours.token_ids) == (plain.text, plain.token_ids)
+        ):
+            continue
+        # A margin costs another pass over the prompt, and one fault settles the verdict.
+        why = await explain(plain, ours) if all(x["near_tie"] for x in found) else None
+        why = why or Difference(None, pair.where_texts_part(plain.text, ours.text))
+        numbers = {
+            "expected": ours.expected,
+            "plain": plain.predicted,
+            "speculative": ours.predicted,
+        }
+        found.append({"question": ours.index} | numbers | dataclasses.asdict(why))
+    return _Outcome(facts, runs, found)
+
+
+async def _in_process(sitting: _Sitting) -> _Outcome:
+    async def explain(plain: Record, ours: Record) -> Difference | None:
+        given = targets.for_engine(engine, sitting.exam.prompt(ours.index))
+        prompt, params = token_ids(given, engine.tokenizer), sitting.exam.params(ours.index)
+        return first_flip(engine.model, prompt, params, plain.token_ids, ours.token_ids)
+
+    options = commands.engine_options(sitting.args)
+    with Engine(**options) as engine:
+        first = "speculative" if engine.drafter.num_nodes > 1 else "plain"
+        if sitting.compares and first == "plain":
+            raise InputError("compare", "needs a drafter, but speculative_algorithm is NONE")
+        target = targets.of_engine(engine)
+        origin = options | target.facts | {"device": engine.model.device.device_kind}
+        sitting.open(origin, [first, "plain"][: 1 + sitting.compares])
+        with profile.traced(sitting.args, engine):
+            runs = [await sitting.ask(target, first)]
+    if not sitting.compares:
+        return _Outcome(target.facts, runs)
+    with engine.sibling(speculative_algorithm="NONE") as other:
+        runs.append(await sitting.ask(targets.of_engine(other), "plain"))
+    return await _compared(target.facts, runs, explain)
+
+
+async def _remote(sitting: _Sitting) -> _Outcome:
+    async def explain(plain: Record, ours: Record) -> Difference:
+        request = sitting.exam.prompt(ours.index), sitting.exam.params(ours.index)
+        return await pair.explain(
+            other, *request, (plain.text, ours.text), pair.tolerance(sitting.args)
+        )
+
+    if not sitting.compares:
+        async with servers.connect(sitting.args) as target:
+            sitting.open({"server": target.facts}, ["server"])
+            return _Outcome(target.facts, [await sitting.ask(target, "server")])
+    async with servers.connect_pair(sitting.args) as (target, other):
+        sitting.open(
+            {"server": target.facts, "plain server": other.facts}, ["speculative", "plain"]
+        )
+        runs = [await sitting.ask(target, "speculative"), await sitting.ask(other, "plain")]
+        return await _compared(target.facts, runs, explain)
+
+
+def _lines(row: dict[str, Any], records: Sequence[Record]) -> list[str]:
+    """The first four are those of SGLang's script."""
+    lines = []
+    if row["answered"]:
+        length = row["accept_length"]
+        lines = [
+            f"Accuracy: {row['accuracy']:.3f}",
+            f"Invalid: {row['invalid']:.3f}",
+            f"Latency: {row['latency_s']:.3f} s",
+            f"Output throughput: {row['tokens_per_s']:.3f} token/s",
+            f"Accept length: {length:.3f}" if length else "Accept length: not reported",
+            "95% interval: {:.3f} to {:.3f}, from {correct} right of {answered}".format(
+                *row["interval"], **row
+            ),
+        ]
+    if row["cut_short"]:
+        lines.append(f"Cut short: {row['cut_short']} ran into the length limit")
+    for record in [record for record in records if record.error][:1]:
+        lines.append(
+            f"Failed: {row['failed']} of {len(records)}, which are not scored. "
+            f"Question {record.index}: {record.error}"
+        )
+    return lines
+
+
+def measure(args: argparse.Namespace) -> Report:
+    sitting = _Sitting(args)
+    outcome = asyncio.run((_remote if servers.is_named(args) else _in_process)(sitting))
+    facts, runs, differences = outcome.facts, outcome.runs, outcome.differences
+    rows, notes = [summary(records) for records in runs], []
+    for row, records in zip(rows, runs, strict=True):
+        lines = _lines(row, records)
+        notes += [f"{row['decoding'].title()} decoding", *lines, ""] if sitting.compares else lines
+    failed, facts = (
+        any(row["failed"] for row in rows),
+        facts | {"output": str(sitting.journal.file)},
+    )
+    if sitting.compares:
+        both = sum(not (a.error or b.error) for a, b in zip(*runs, strict=True))
+        notes.append(f"Answers that differ: {len(differences)} of {both}")
+        line = (
+            "Question {question} (expected {expected}): {plain} became {speculative}; {description}"
+        )
+        notes += [line.format(**x) + ", a near tie" * x["near_tie"] for x in differences]
+        facts |= {"identical": not (differences or failed), "differences": differences}
+        failed |= not all(x["near_tie"] for x in differences)
+    return Report(headings={}, rows=rows, notes=notes, facts=facts, failed=failed)

@@ -1,0 +1,214 @@
+"""Running servers as targets: ours over gRPC, and any with an OpenAI-compatible API."""
+
+import argparse
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from specjax import EngineError, InputError, SamplingParams, commands
+from specjax.engine.prompts import Prompt
+from specjax.eval.targets import Completion, Piece, Target, Token
+
+type Connection = contextlib.AbstractAsyncContextManager[Target]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("a running server, instead of an engine in this process")
+    group.add_argument("--host", help="default: 127.0.0.1")
+    where = group.add_mutually_exclusive_group()
+    where.add_argument("--port", type=int, help="its HTTP port; with --host, 30000 by default")
+    where.add_argument("--grpc-port", type=int)
+    where.add_argument("--base-url", help="any OpenAI-compatible API, as in http://host:8000/v1")
+    group.add_argument("--served-model-name", help="default: the first that the API lists")
+    group.add_argument("--api-key", help="default: the variable SPECJAX_API_KEY")
+    return group
+
+
+def is_named(args: argparse.Namespace) -> bool:
+    names = "host", "port", "grpc_port", "base_url", "plain_url"
+    return any(getattr(args, name, None) is not None for name in names)
+
+
+def _changed(params: SamplingParams) -> dict[str, Any]:
+    usual = vars(SamplingParams())
+    always = "max_new_tokens", "temperature"  # Other servers' defaults differ.
+    return {k: v for k, v in vars(params).items() if v != usual[k] or k in always}
+
+
+def _messages(prompt: Prompt) -> list[Any]:
+    """Text as a user's message, or the conversation that it is. Token ids make none."""
+    if isinstance(prompt, str):
+        return [] if isinstance(prompt, Completion) else [{"role": "user", "content": prompt}]
+    return [{"role": x["role"], "content": x["content"]} for x in prompt if isinstance(x, dict)]
+
+
+@contextlib.asynccontextmanager
+async def _over_grpc(address: str, key: str | None) -> AsyncIterator[Target]:
+    commands.find_serving()
+    import grpc
+
+    from specjax_serving import client
+    from specjax_serving.v1.specjax_pb2 import FinishReason
+
+    @contextlib.contextmanager
+    def failures() -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            raise EngineError(f"{address}: {error.code().name}: {error.details()}") from error
+
+    async def stream(prompt: Prompt, params: SamplingParams) -> AsyncIterator[Piece]:
+        given: Any = prompt
+        if (messages := _messages(prompt)) and (
+            model.has_chat_template or not isinstance(prompt, str)
+        ):
+            given = client.chat(messages)
+        sampling = _changed(params)
+        if "seed" in sampling:
+            sampling["seed"] %= 2**64
+        with failures():
+            async for sample in connection.stream(given, client.SamplingParams(**sampling)):
+                if (end := sample.summary).finish_reason:
+                    reason = FinishReason.Name(end.finish_reason).rpartition("_")[2].lower()
+                    yield Piece(sample.text, end.completion_tokens, end.accept_length, reason)
+                else:
+                    yield Piece(sample.text)
+
+    async with client.AsyncClient(address, api_key=key) as connection:
+        with failures():
+            model, server = await connection.model_info(), await connection.server_info()
+        facts = {"device": server.device, "model": model.name, "kernels": server.kernels}
+        yield Target(stream, {"target": f"gRPC at {address}"} | facts)
+
+
+def _scored(logprobs: dict[str, Any]) -> list[Token]:
+    """Chats and completions each have a form of their own."""
+    if "tokens" in logprobs:
+        texts = logprobs["tokens"]
+        tops = logprobs.get("top_logprobs") or [{}] * len(texts)
+        each = zip(texts, logprobs["token_logprobs"], tops, strict=True)
+        return [Token(text, logprob, top or {}) for text, logprob, top in each]
+    return [
+        Token(x["token"], x["logprob"], {r["token"]: r["logprob"] for r in rivals[::-1]})
+        for x in logprobs.get("content") or ()
+        for rivals in [x.get("top_logprobs") or []]  # Of two that are spelled alike, the likelier.
+    ]
+
+
+def _pieces(event: dict[str, Any]) -> Iterator[Piece]:
+    for choice in event.get("choices") or ():
+        message = choice.get("delta") or {"content": choice.get("text")}
+        thought = message.get("reasoning_content") or message.get("reasoning")
+        piece = Piece(
+            (thought or "") + (message.get("content") or ""),
+            finish_reason=choice.get("finish_reason"),
+            scored=_scored(choice.get("logprobs") or {}),
+        )
+        # Some servers send the role before any token exists.
+        if "role" not in message or piece.text or piece.finish_reason or piece.scored:
+            yield piece
+    if usage := event.get("usage"):
+        yield Piece("", usage["completion_tokens"], usage.get("accept_length"))
+
+
+def _allow_many_connections() -> None:
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+@contextlib.asynccontextmanager
+async def _over_http(url: str, key: str | None, model: str | None) -> AsyncIterator[Target]:
+    import aiohttp
+
+    @contextlib.contextmanager
+    def failures() -> Iterator[None]:
+        try:
+            yield
+        except (aiohttp.ClientError, OSError) as error:
+            raise EngineError(f"{url}: {type(error).__name__}: {error}") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise EngineError(f"{url}: the reply is not in OpenAI's form: {error!r}") from error
+
+    async def checked(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+        if not response.ok:
+            raise EngineError(f"{response.url}: {response.status}: {(await response.text())[:300]}")
+        return response
+
+    async def post(prompt: Prompt, body: dict[str, Any]) -> aiohttp.ClientResponse:
+        if messages := _messages(prompt):
+            response = await session.post(
+                f"{url}/chat/completions", json=body | {"messages": messages}
+            )
+            if response.ok or not isinstance(prompt, str):
+                return response
+            if "chat template" not in await response.text():
+                return response
+        if body.get("logprobs"):
+            body["logprobs"] = body.pop("top_logprobs", 0)
+        return await session.post(f"{url}/completions", json=body | {"prompt": prompt})
+
+    async def stream(prompt: Prompt, params: SamplingParams) -> AsyncIterator[Piece]:
+        names = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+        body = {names.get(name, name): value for name, value in _changed(params).items()}
+        body |= {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+        with failures():
+            async with await checked(await post(prompt, body)) as response:
+                async for line in response.content:
+                    if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                        continue
+                    if "error" in (event := json.loads(line[5:])):
+                        raise EngineError(f"{url}: {event['error']}")
+                    for piece in _pieces(event):
+                        yield piece
+
+    url = (url if "://" in url else f"http://{url}").rstrip("/")
+    url = url if "/v1" in url.partition("://")[2] else f"{url}/v1"
+    _allow_many_connections()
+    async with aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=30),
+        read_bufsize=2**22,
+    ) as session:
+        if model is None:
+            with failures():
+                listed = await (await checked(await session.get(f"{url}/models"))).json()
+                model = listed["data"][0]["id"]
+        yield Target(stream, {"target": url, "model": model, "device": "unknown (remote)"})
+
+
+def _key(args: argparse.Namespace) -> str | None:
+    return args.api_key or os.environ.get(commands.API_KEY_VARIABLE)
+
+
+def connect(args: argparse.Namespace) -> Connection:
+    for name, value in commands.engine_options(args).items():
+        if value not in (False, commands.DEFAULT_MODEL):
+            raise InputError(name, "is an option of the server, not of its client")
+    if all(x is None for x in (args.host, args.port, args.grpc_port, args.base_url)):
+        raise InputError("plain_url", "needs the speculative server too: --base-url or --port")
+    scheme, _, host = (args.host or "127.0.0.1").rpartition("://")
+    if args.grpc_port is not None:
+        return _over_grpc(f"{host}:{args.grpc_port}", _key(args))
+    port = 30000 if args.port is None else args.port
+    url = args.base_url or f"{scheme or 'http'}://{host}:{port}"
+    return _over_http(url, _key(args), args.served_model_name)
+
+
+@contextlib.asynccontextmanager
+async def connect_pair(args: argparse.Namespace) -> AsyncIterator[tuple[Target, Target]]:
+    """The speculative server, and the plain one."""
+    if args.plain_url is None:
+        raise InputError("plain_url", "is missing; it names the server to compare this one with")
+    async with (
+        connect(args) as speculative,
+        _over_http(args.plain_url, _key(args), args.served_model_name) as plain,
+    ):
+        if plain.facts["target"] == speculative.facts["target"]:
+            raise InputError("plain_url", "names the speculative server itself")
+        yield speculative, plain
