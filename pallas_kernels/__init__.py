@@ -6,6 +6,7 @@ from pallas_kernels.backends import (
     REFERENCE,
     Kernels,
     UnsupportedError,
+    cpu,
     hopper,
     select,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "Quantized",
     "Rotary",
     "UnsupportedError",
+    "cpu",
     "hopper",
     "select",
 ]

@@ -92,6 +92,24 @@ def _hopper_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: in
     return hopper_obstacle(head_dim, page_size)
 
 
+@functools.cache
+def cpu(instructions: str | None = None) -> Kernels:
+    """The C++ kernels, for "avx512", "avx2" or "neon". The default is the processor's best."""
+    from pallas_kernels.native.operations import operations
+
+    return dataclasses.replace(
+        REFERENCE, name="cpu", row_invariant=True, **operations(instructions)
+    )
+
+
+def _cpu_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
+    from pallas_kernels.native.call import obstacle
+
+    if device.platform != "cpu":
+        return f"the device is {device.device_kind}, not a CPU"
+    return obstacle()
+
+
 @dataclasses.dataclass(frozen=True)
 class _Backend:
     platform: str  # Where "auto" tries it.
@@ -103,6 +121,7 @@ class _Backend:
 # In the order that "auto" prefers.
 _TUNED = {
     "hopper": _Backend("gpu", _hopper_obstacle, hopper),
+    "cpu": _Backend("cpu", _cpu_obstacle, cpu),
 }
 
 BACKENDS = ("auto", *_TUNED, "reference")
@@ -122,5 +141,10 @@ def select(name: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: i
                 raise UnsupportedError(f"the {name} kernels can't run: {obstacle}")
             reasons.append(f"The {candidate} kernels can't run: {obstacle}.")
     if reasons:
-        logger.warning("Using the reference kernels. %s", " ".join(reasons))
+        _warn_once(f"Using the reference kernels. {' '.join(reasons)}")
     return REFERENCE
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)

@@ -184,7 +184,7 @@ from specjax.loading.model import build_model
 
 folder = Path(sys.argv[1])
 mesh = jax.sharding.Mesh(np.array(jax.devices()), ("tensor",))
-settings = dict(load_format="auto", dtype="auto", kernels="reference")
+settings = dict(load_format="auto", dtype="auto", kernels="auto")
 spread, whole = build_model(folder, None, mesh=mesh, **settings), load_model(folder)
 for a, b in zip(jax.tree.leaves(spread), jax.tree.leaves(whole), strict=True):
     assert np.asarray(a).tobytes() == np.asarray(b).tobytes() and len(a.devices()) == 4

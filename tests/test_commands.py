@@ -8,10 +8,12 @@ import runpy
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 import specjax.step.round
-from specjax import EngineError, SamplingParams, load_tokenizer
+from specjax import EngineError, SamplingParams, load_model, load_tokenizer
 from specjax.cli import main
 from specjax.eval.compare import first_difference
 from tests import oracle
@@ -97,12 +99,15 @@ def test_parity_catches_a_prefix_short_by_the_draft_count(capsys, monkeypatch):
 
 @pytest.mark.parametrize(("gap", "near_tie"), [(2e-4, True), (5e-3, False)])
 def test_a_flip_is_a_near_tie_only_within_the_tolerance(engine, gap, near_tie):
+    model = load_model(TINY, kernels="reference")
     logits = oracle.next_logits([5])
     bias = {9: logits.max() - logits[9] - gap}  # The tie exists only after the processors.
     params = dataclasses.replace(GREEDY, max_new_tokens=1, logit_bias=bias)
     (plain,) = engine.generate([[5]], params)
     flipped = dataclasses.replace(plain, token_ids=[9])
-    assert first_difference(engine.model, [5], params, plain, flipped).near_tie == near_tie
+    assert first_difference(model, [5], params, plain, flipped).near_tie == near_tie
+    if engine.model.kernels.row_invariant:
+        assert not first_difference(engine.model, [5], params, plain, flipped).near_tie
     with pytest.raises(EngineError, match="plain decoding failed"):
         first_difference(engine.model, [5], params, dataclasses.replace(plain, error="NaN"), plain)
 
@@ -131,7 +136,11 @@ def test_the_examples_decode_as_plain_decoding_does(name, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, str(TINY)])
     runpy.run_path(str(FIXTURES.parents[1] / f"examples/{name}.py"))
     prompt = load_tokenizer(TINY).encode("red, green, blue, red, green, blue, red,")
-    assert capsys.readouterr().out.endswith(f": {oracle.decode(prompt, GREEDY).token_ids}\n")
+    model, tokens = load_model(TINY), list(prompt)  # In the default type, as the examples are.
+    forward = jax.jit(lambda model, tokens: model(tokens[None])[0].argmax(axis=-1))
+    for _ in range(GREEDY.max_new_tokens):
+        tokens.append(int(forward(model, np.resize(tokens, oracle.PADDED))[len(tokens) - 1]))
+    assert capsys.readouterr().out.endswith(f": {tokens[len(prompt) :]}\n")
 
 
 def test_bad_input_is_one_line_and_a_failing_status(tmp_path, capsys):

@@ -120,7 +120,7 @@ STEPS = 120
 TRAIN = ["train", "--model-path", str(TINY), "--steps", str(STEPS), "--depth", str(DEPTH)]
 TRAIN += ["--layers", "1", "--heads", "1", "--learning-rate", "0.02", "--batch-size", "4"]
 TRAIN += ["--samples", "2", "--self-prompts", "6", "--max-new-tokens", "24", "--fp8"]
-TRAIN += ["--context-length", "64", "--max-running-requests", "8"]
+TRAIN += ["--context-length", "64", "--max-running-requests", "8", "--dtype", "float32"]
 WORDS = ["red", "fox", "sky", "one", "sea", "cat", "two", "map", "the", "dog", "sun", "jar"]
 
 

@@ -54,17 +54,18 @@ def empty_model(
     config = read_config(folder, overrides or {}, tokenizer.size if tokenizer else None)
     mesh = mesh or single_device_mesh()
     device = mesh.devices.flat[0]
+    likely = "bfloat16" if dtype == "auto" else dtype
+    if isinstance(kernels, str):
+        try:
+            kernels = pallas_kernels.select(kernels, device, likely, config.head_dim, page_size)
+        except pallas_kernels.UnsupportedError as error:
+            raise InputError("kernels", str(error)) from error
     if dtype == "auto":  # Only float32 keeps XLA's CPU rounding too small to change tokens.
-        dtype = "float32" if device.platform == "cpu" else "bfloat16"
+        dtype = "float32" if device.platform == "cpu" and not kernels.row_invariant else likely
     if kv_cache_dtype.startswith("fp8"):
         config = dataclasses.replace(config, fp8_cache=True)
     elif kv_cache_dtype != "auto" and dtype != "bfloat16":
         raise InputError("kv_cache_dtype", f"{kv_cache_dtype} needs dtype bfloat16, not {dtype}")
-    if isinstance(kernels, str):
-        try:
-            kernels = pallas_kernels.select(kernels, device, dtype, config.head_dim, page_size)
-        except pallas_kernels.UnsupportedError as error:
-            raise InputError("kernels", str(error)) from error
     logger.info(
         "Running in %s on %s, with the %s kernels.", dtype, device.device_kind, kernels.name
     )

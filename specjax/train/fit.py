@@ -74,6 +74,8 @@ class Trainer:
         self._rows = max(int(shard.starts[-1]) for shard in self._shards)
         # Gradients would underflow in float16.
         self._dtype = jnp.dtype(jnp.bfloat16) if target.dtype == jnp.float16 else target.dtype
+        if target.device.platform == "cpu":  # There XLA only emulates 16-bit products.
+            self._dtype = jnp.dtype(jnp.float32)
         self._optimizer = self.network.optimizer(self._dtype)
         count = sum(int(np.prod(shape)) for shape in self.network.shapes.values())
         line = "Training %.1f million weights on %d answers; with their prompts, %d tokens."

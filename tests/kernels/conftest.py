@@ -4,10 +4,15 @@ import jax
 import pytest
 
 import pallas_kernels
+from tests.kernels.cpu_builds import CPU_BUILDS, cpu_kernels
 
 
-@pytest.fixture(params=["reference", "interpreted", pytest.param("hopper", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["reference", "interpreted", pytest.param("hopper", marks=pytest.mark.gpu), *CPU_BUILDS]
+)
 def kernels(request):
+    if request.param.startswith("cpu"):
+        return cpu_kernels(request.param)
     if request.param == "reference":
         return pallas_kernels.REFERENCE
     if request.param == "interpreted" and jax.__version_info__ < (0, 12, 1):

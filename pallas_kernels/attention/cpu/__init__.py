@@ -1,0 +1,69 @@
+"""Paged attention on a CPU. `attend.h` says how trees and prefill come to the same bits."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.attention.inputs import Branches, Past, Rotary
+from pallas_kernels.native.call import call, cast, check_shapes
+
+
+def _rotate(
+    target: str, qkv: jax.Array, rotary: Rotary, kv_heads: int
+) -> tuple[jax.Array, jax.Array]:
+    """Scaled float32 queries [batch, kv_heads, tokens, group, head_dim], and keys with values."""
+    batch, tokens, half = rotary.cos.shape
+    head_dim = 2 * half
+    group = max(qkv.shape[1] // (kv_heads * head_dim) - 2, 1)
+    check_shapes(
+        qkv=(qkv, (max(len(qkv), batch * tokens), kv_heads * (group + 2) * head_dim)),
+        sin=(rotary.sin, rotary.cos.shape),
+        q_norm=(rotary.q_norm, (head_dim,)),
+        k_norm=(rotary.k_norm, (head_dim,)),
+        cache_scales=(rotary.cache_scales, (2,)),
+    )
+    results = [
+        jax.ShapeDtypeStruct((batch, kv_heads, tokens, group, head_dim), jnp.float32),
+        jax.ShapeDtypeStruct((batch, 2, kv_heads, tokens, head_dim), qkv.dtype),
+    ]
+    cos, sin, scales = (cast(x, jnp.float32) for x in (rotary.cos, rotary.sin, rotary.cache_scales))
+    arguments = [qkv, cos, sin, rotary.q_norm, rotary.k_norm, scales]
+    queries, kv = call(target, "rotate", results, arguments, [rotary.eps])
+    return queries, kv
+
+
+def past_arguments(past: Past | None, batch: int) -> list[jax.Array | None]:
+    """The pool, the layer, the page table and the lengths."""
+    if past is None:
+        return [None] * 4
+    check_shapes(
+        layer=(past.layer, (1,)),
+        page_table=(past.page_table, (batch, past.page_table.shape[-1])),
+        lengths=(past.lengths, (batch,)),
+    )
+    return [past.pool, *(cast(x, jnp.int32) for x in (past.layer, past.page_table, past.lengths))]
+
+
+def attention(
+    target: str,
+    qkv: jax.Array,
+    rotary: Rotary,
+    past: Past | None,
+    branches: Branches | None,
+    *,
+    kv_heads: int,
+) -> tuple[jax.Array, jax.Array]:
+    """See `reference.attention`. A token that isn't finite is returned as `contain` leaves it."""
+    queries, new_kv = _rotate(target, qkv, rotary, kv_heads)
+    batch, _, tokens, group, head_dim = queries.shape
+    kv, visible = new_kv, None
+    if branches is not None:
+        if branches.earlier is not None:
+            kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
+        visible = jnp.broadcast_to(branches.visible.astype(bool), (batch, tokens, kv.shape[3]))
+    if past is not None:
+        layers, pages, _, _, page_size, _ = past.pool.shape
+        check_shapes(pool=(past.pool, (layers, pages, 2, kv_heads, page_size, head_dim)))
+    out = jax.ShapeDtypeStruct((len(qkv), kv_heads * group * head_dim), qkv.dtype)
+    scales = cast(rotary.cache_scales, jnp.float32)
+    arguments = [queries, kv, visible, scales, *past_arguments(past, batch)]
+    return call(target, "attention", [out], arguments)[0], new_kv

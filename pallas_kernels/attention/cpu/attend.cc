@@ -1,0 +1,120 @@
+#include "attention/cpu/attend.h"
+
+namespace {
+
+constexpr long KEYS = 32;  // Widened at a time.
+constexpr int AT_ONCE = REGISTERS == 32 ? 6 : 3;  // Queries, each with four accumulators.
+
+template <int QUERIES>
+void add_scores(const float* queries, const float* keys, long count, long width, float* scores,
+                long stride) {
+  for (long key = 0; key < count; key += 4, keys += 4 * width) {
+    Floats sums[QUERIES][4];
+    UNROLL for (int q = 0; q < QUERIES; q++)
+      UNROLL for (int k = 0; k < 4; k++) sums[q][k] = Floats{};
+    for (long i = 0; i < width; i += LANES) {
+      UNROLL for (int k = 0; k < 4; k++) {
+        Floats part = in_register(load(keys + k * width + i));
+        UNROLL for (int q = 0; q < QUERIES; q++)
+          sums[q][k] = multiply_add(part, load(queries + q * width + i), sums[q][k]);
+      }
+    }
+    UNROLL for (int q = 0; q < QUERIES; q++)
+      store(scores + q * stride + key, sum_each(sums[q][0], sums[q][1], sums[q][2], sums[q][3]));
+  }
+}
+
+template <int QUERIES>
+void add_values(const float* weights, long stride, const float* values, long count, long width,
+                float* out) {
+  for (long i = 0; i < width; i += 4 * LANES) {
+    Floats sums[QUERIES][4];
+    UNROLL for (int q = 0; q < QUERIES; q++)
+      UNROLL for (int v = 0; v < 4; v++) sums[q][v] = load(out + q * width + i + v * LANES);
+    for (long key = 0; key < count; key++) {
+      UNROLL for (int v = 0; v < 4; v++) {
+        Floats part = in_register(load(values + key * width + i + v * LANES));
+        UNROLL for (int q = 0; q < QUERIES; q++)
+          sums[q][v] = multiply_add(part, splat(weights[q * stride + key]), sums[q][v]);
+      }
+    }
+    UNROLL for (int q = 0; q < QUERIES; q++)
+      UNROLL for (int v = 0; v < 4; v++) store(out + q * width + i + v * LANES, sums[q][v]);
+  }
+}
+
+// Turns one query's scores into weights, and returns their sum.
+float weigh(const Sequence& sequence, const bool* seen, float* scores, float* in_order) {
+  const float hidden = -__builtin_inff();
+  const long length = sequence.length, shared = sequence.shared;
+  for (long i = shared; i < length; i++) scores[i] = seen[i - shared] ? scores[i] : hidden;
+  store(scores + length, splat(hidden));
+
+  Floats tops = splat(hidden);
+  for (long i = 0; i < length; i += LANES)
+    tops = select(load(scores + i) > tops, load(scores + i), tops);
+  float top = hidden;
+  for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+  for (long i = 0; i < length; i += LANES) store(scores + i, exponential(load(scores + i) - top));
+
+  long settled = shared / LANES * LANES, rest = 0;
+  for (long i = settled; i < length; i++) {
+    in_order[rest] = scores[i];
+    rest += i < shared || seen[i - shared];
+  }
+  store(in_order + rest, Floats{});
+  Floats totals = {};
+  for (long i = 0; i < settled; i += LANES) totals += load(scores + i);
+  for (long i = 0; i < rest; i += LANES) totals += load(in_order + i);
+  return sum(totals);
+}
+
+}  // namespace
+
+void score(const Sequence& sequence, const float* queries, long count, float* scores, long stride) {
+  const long width = padded_width(sequence.key_width);
+  Scratch<> keys(KEYS * width);
+  keys.clear();
+  for (long first = 0; first < sequence.length; first += KEYS) {
+    long some = least(KEYS, sequence.length - first);
+    sequence.read(false, first, some, keys);
+    for (long q = 0; q < count; q += AT_ONCE)
+      with_constant<AT_ONCE>(count - q, [&](auto n) {
+        add_scores<n.value>(queries + q * width, keys, some, width, scores + q * stride + first, stride);
+      });
+  }
+}
+
+void attend(const Sequence& sequence, const float* queries, long count, float* out) {
+  const long stride = round_up(sequence.length, LANES) + LANES;
+  const long width = padded_width(sequence.value_width), others = sequence.length - sequence.shared;
+  Scratch<> weights(count * stride), in_order(others + 2 * LANES), values(KEYS * width);
+  Scratch<bool> seen(others);
+  score(sequence, queries, count, weights, stride);
+  float totals[MOST_QUERIES];
+  for (long q = 0; q < count; q++) {
+    sequence.mask(q, seen);
+    totals[q] = weigh(sequence, seen, weights + q * stride, in_order);
+  }
+
+  values.clear();
+  memset(out, 0, 4 * count * width);
+  for (long first = 0; first < sequence.length; first += KEYS) {
+    long some = least(KEYS, sequence.length - first);
+    sequence.read(true, first, some, values);
+    for (long q = 0; q < count; q += AT_ONCE)
+      with_constant<AT_ONCE>(count - q, [&](auto n) {
+        add_values<n.value>(weights + q * stride + first, stride, values, some, width, out + q * width);
+      });
+  }
+  // A hidden key can change the sign of a zero. Adding zero drops that sign.
+  for (long q = 0; q < count; q++, out += width)
+    for (long i = 0; i < width; i += LANES) store(out + i, load(out + i) / totals[q] + 0.f);
+}
+
+void read_rows(Type type, const char* from, const char* next, long count, long width, float* to) {
+  const long bytes = width * size_of(type), padded = padded_width(width);
+  for (long i = 0; i < count * bytes; i += 64) __builtin_prefetch(next + i, 0, 2);
+  if (padded == width) return widen(type, from, to, count * width);
+  for (long row = 0; row < count; row++) widen(type, from + row * bytes, to + row * padded, width);
+}

@@ -1,0 +1,34 @@
+// Softmax attention of some queries over one sequence of keys.
+//
+// A query's bits depend only on the keys that it sees, in their order. Each score is a product of
+// its own, and the maximum is exact. Values are added one by one, where a hidden key's weight of
+// zero changes nothing. The weights are summed in the places they would have with none hidden.
+#pragma once
+
+#include "native/numbers.h"
+
+constexpr long MOST_QUERIES = 48;  // In one call of `attend`.
+
+// The floats that a query, key or value of this width takes up. The rest are zeros.
+constexpr long padded_width(long width) { return round_up(width, 4 * LANES); }
+
+struct Sequence {
+  long key_width, value_width;
+  long length;
+  long shared;  // Every query sees the first so many keys.
+
+  // Writes `count` keys or values, from `first` on, to to [count, padded width].
+  virtual void read(bool values, long first, long count, float* to) const = 0;
+  // Sets seen [length - shared] for the other keys. A hidden key's value must be finite.
+  virtual void mask(long query, bool* seen) const = 0;
+};
+
+// scores [count, stride] = queries [count, padded key width] times every key. A row of scores has
+// room for whole vectors.
+void score(const Sequence&, const float* queries, long count, float* scores, long stride);
+
+// queries [count, padded key width], already scaled -> out [count, padded value width]
+void attend(const Sequence&, const float* queries, long count, float* out);
+
+// Widens rows that lie end to end, and asks for those at `next` meanwhile.
+void read_rows(Type, const char* from, const char* next, long count, long width, float* to);

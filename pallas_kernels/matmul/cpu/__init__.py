@@ -1,0 +1,63 @@
+"""The products on a CPU. Weights of every kind are read as they are, with no repacking."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.matmul.quantized import Quantized
+from pallas_kernels.matmul.reference import Weight
+from pallas_kernels.native.call import FLOATS, call, cast, check_shapes
+
+_KINDS = ("dense", "fp8", "fp4", "int4")
+
+
+def _matrix(weight: Weight, n: int, k: int) -> tuple[list[Any], list[int]]:
+    """The codes, scales, zeros, gains and columns, and then the kind and the group's size."""
+    check_shapes(weight=(weight, (n, k)))
+    if isinstance(weight, Quantized) and weight.group % 16 and weight.group < k:
+        weight = weight.dequantize()  # A vector's lane would straddle two groups.
+    if not isinstance(weight, Quantized):
+        dense = weight if weight.dtype.name in FLOATS else weight.astype(jnp.float32)
+        return [dense, None, None, None, None], [0, k]
+    groups = n, -(-k // weight.group)
+    check_shapes(
+        scales=(weight.scales, groups),
+        zeros=(weight.zeros, groups),
+        gains=(weight.gains, (n,)),
+        columns=(weight.columns, (k,)),
+    )
+    arrays = [weight.codes, weight.scales, cast(weight.zeros, jnp.uint8)]
+    arrays += [cast(weight.gains, jnp.float32), cast(weight.columns, jnp.int32)]
+    return arrays, [_KINDS.index(weight.kind), weight.group]
+
+
+def _product(
+    target: str, x: jax.Array, weights: Sequence[Weight], bias: jax.Array | None, dtype: DTypeLike
+) -> jax.Array:
+    (rows, k), n = x.shape, weights[0].shape[0]
+    check_shapes(bias=(bias, (n,)))
+    arguments, settings = [x, bias], [len(weights) - 1]
+    for weight in weights:
+        arrays, numbers = _matrix(weight, n, k)
+        arguments, settings = arguments + arrays, settings + numbers
+    return call(target, "product", [jax.ShapeDtypeStruct((rows, n), dtype)], arguments, settings)[0]
+
+
+def matmul(
+    target: str,
+    x: jax.Array,
+    weight: Weight,
+    bias: jax.Array | None = None,
+    *,
+    out_dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """See `reference.matmul`."""
+    return _product(target, x, [weight], bias, out_dtype or x.dtype)
+
+
+def gated_matmul(target: str, x: jax.Array, gate: Weight, up: Weight) -> jax.Array:
+    """See `reference.gated_matmul`."""
+    return _product(target, x, [gate, up], None, x.dtype)

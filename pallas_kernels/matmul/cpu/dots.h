@@ -1,0 +1,130 @@
+// The innermost loop of a product: four rows of weights against a few rows of inputs.
+//
+// Weights are read where they lie, one step of BYTES at a time, and widened in registers to PARTS
+// vectors. Lane j of part p is the step's column j * PARTS + p, and inputs are staged to match.
+// Every output has one accumulator that takes the parts in order, however many rows run with it.
+#pragma once
+
+#include "native/numbers.h"
+
+constexpr int TILE = 4, MOST_ROWS = 6;
+
+// Where a step finds its scales: lane j has the scale of group first + offsets[j].
+struct StepGroups {
+  Words offsets;
+  long first;
+};
+
+// A stretch of columns of up to TILE rows of weights.
+struct Tile {
+  const char* codes;
+  long stride, rows, steps;
+  const StepGroups* groups;
+  const float *scales, *shifts;  // [TILE, scale_stride]. A weight is code * scale + shift.
+  long scale_stride;
+
+  INLINE Floats by_lane(const float* values, int row, long step) const {
+    return permute(load(values + row * scale_stride + groups[step].first), groups[step].offsets);
+  }
+};
+
+// Asks for the weights that come next, a little in every step, so that memory is never idle.
+struct Prefetch {
+  const char* next;
+  long pace;  // Bytes to advance for each cache line that is used.
+};
+
+struct Float32 {
+  static constexpr int BYTES = 4 * LANES, PARTS = 1;
+  Floats values;
+  INLINE void read(const char* p, const Tile&, int, long) { values = load(p); }
+  INLINE Floats part(int) { return values; }
+};
+
+struct Float16 : Float32 {
+  static constexpr int BYTES = 2 * LANES;
+  INLINE void read(const char* p, const Tile&, int, long) { values = from_half(load<Shorts>(p)); }
+};
+
+struct Bfloat16 {
+  static constexpr int BYTES = 4 * LANES, PARTS = 2;
+  const char* pairs;
+  INLINE void read(const char* p, const Tile&, int, long) { pairs = p; }
+  INLINE Floats part(int p) {
+    return (Floats)(p ? load<Words>(pairs) & 0xffff0000 : load<Words>(pairs) << 16);
+  }
+};
+
+struct Fp8 : Float32 {  // Its sums come out 256 times too small.
+  static constexpr int BYTES = LANES;
+  INLINE void read(const char* p, const Tile& tile, int row, long step) {
+    values = small_e4m3(p) * tile.scales[row * tile.scale_stride + tile.groups[step].first];
+  }
+};
+
+struct Fp4 {
+  static constexpr int BYTES = 4 * LANES, PARTS = 8;
+  Words codes;
+  Floats scale;
+  INLINE void read(const char* p, const Tile& tile, int row, long step) {
+    codes = load<Words>(p), scale = tile.by_lane(tile.scales, row, step);
+  }
+  INLINE Words take() {
+    Words lowest = codes;
+    codes >>= 4;
+    return lowest;
+  }
+  INLINE Floats part(int) { return from_e2m1(take()) * scale; }
+};
+
+struct Int4 : Fp4 {
+  Floats shift;
+  INLINE void read(const char* p, const Tile& tile, int row, long step) {
+    Fp4::read(p, tile, row, step), shift = tile.by_lane(tile.shifts, row, step);
+  }
+  INLINE Floats part(int) { return multiply_add(from_nibble(take()), scale, shift); }
+};
+
+// Adds the tile's products with x [ROWS, x_stride] to sums [ROWS, sum_stride].
+template <class Format, int ROWS>
+void dots(const Tile& tile, const float* x, long x_stride, float* sums, long sum_stride,
+          Prefetch& prefetch) {
+  // With few registers, the tile's halves take turns.
+  constexpr int AT_ONCE = TILE * ROWS + 6 <= REGISTERS ? TILE : TILE / 2;
+  constexpr int BYTES = AT_ONCE * Format::BYTES, LINES = ceil_div(BYTES, 64);
+  const char* ahead = prefetch.next;
+  const long pace = prefetch.pace * BYTES / (64 * LINES);
+  Floats totals[ROWS][TILE];
+
+  for (int first = 0; first < TILE; first += AT_ONCE) {
+    const char* codes[AT_ONCE];
+    UNROLL for (int w = 0; w < AT_ONCE; w++)
+      codes[w] = tile.codes + least(first + w, tile.rows - 1) * tile.stride;
+    Floats running[ROWS][AT_ONCE];
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int w = 0; w < AT_ONCE; w++) running[r][w] = Floats{};
+
+    const float* inputs = x;
+    for (long step = 0; step < tile.steps; step++) {
+      UNROLL for (int i = 0; i < LINES; i++) __builtin_prefetch(ahead += pace, 0, 2);
+      Format readers[AT_ONCE];
+      UNROLL for (int w = 0; w < AT_ONCE; w++)
+        readers[w].read(codes[w] + step * Format::BYTES, tile, first + w, step);
+      _Pragma("GCC unroll 2") for (int p = 0; p < Format::PARTS; p++, inputs += LANES) {
+        Floats weights[AT_ONCE];
+        UNROLL for (int w = 0; w < AT_ONCE; w++) weights[w] = readers[w].part(p);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          Floats input = in_register(load(inputs + r * x_stride));
+          UNROLL for (int w = 0; w < AT_ONCE; w++)
+            running[r][w] = multiply_add(weights[w], input, running[r][w]);
+        }
+        reload();
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int w = 0; w < AT_ONCE; w++) totals[r][first + w] = running[r][w];
+  }
+  prefetch.next = ahead;
+  UNROLL for (int r = 0; r < ROWS; r++, sums += sum_stride)
+    store(sums, load<Four>(sums) + sum_each(totals[r][0], totals[r][1], totals[r][2], totals[r][3]));
+}

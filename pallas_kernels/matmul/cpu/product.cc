@@ -1,0 +1,191 @@
+// Products of rows with one matrix, or with a gate and an up matrix.
+//
+// K is cut into chunks by its size alone, and their sums are added first to last. Everything else
+// here only decides which outputs are computed together, which changes no bit.
+#include <initializer_list>
+
+#include "matmul/cpu/dots.h"
+
+namespace {
+
+constexpr long CHUNK = 1024;  // Columns. A chunk of MOST_ROWS inputs stays in the first cache.
+constexpr long BLOCK = 32;    // The rows of weights in a task.
+constexpr long BAND = 66;     // The most rows of inputs in a task. They stay in the second cache.
+constexpr long NEAREST_PREFETCH = 4096;
+
+enum Kind { DENSE, FP8, FP4, INT4 };
+
+struct Loops {
+  long step_bytes, parts;
+  decltype(&dots<Float32, 1>) by_rows[MOST_ROWS];
+};
+
+template <class F>
+constexpr Loops LOOPS = {
+    F::BYTES, F::PARTS, {dots<F, 1>, dots<F, 2>, dots<F, 3>, dots<F, 4>, dots<F, 5>, dots<F, 6>}};
+
+const Loops& loops_for(Kind kind, Type type) {
+  if (kind != DENSE) return kind == FP8 ? LOOPS<Fp8> : kind == FP4 ? LOOPS<Fp4> : LOOPS<Int4>;
+  return type == Type::BF16 ? LOOPS<Bfloat16> : type == Type::F16 ? LOOPS<Float16> : LOOPS<Float32>;
+}
+
+template <int PARTS>
+void interleave(const float* from, float* to, long count) {
+  for (long at = 0; at < count; at += PARTS * LANES)
+    UNROLL for (int p = 0; p < PARTS; p++)
+      UNROLL for (int j = 0; j < LANES; j++) to[at + p * LANES + j] = from[at + j * PARTS + p];
+}
+
+struct Matrix {
+  const Array &codes, &scales, &zeros, &gains, &columns;
+  const Kind kind;
+  const Loops& loops;
+  const long width, row_bytes, step_columns, steps, groups;
+  const long x_stride;  // An extra vector keeps the rows from sharing a set in the cache.
+  Scratch<StepGroups> step_groups;
+
+  Matrix(const Array* arrays, const double* settings, long width)
+      : codes(arrays[0]), scales(arrays[1]), zeros(arrays[2]), gains(arrays[3]), columns(arrays[4]),
+        kind(Kind(int(settings[0]))),
+        loops(loops_for(kind, codes.type)),
+        width(width),
+        row_bytes(codes.shape[1] * size_of(codes.type)),
+        step_columns(loops.parts * LANES),
+        steps(ceil_div(width, step_columns)),
+        groups(scales ? scales.shape[1] : 0),
+        x_stride(steps * step_columns + LANES),
+        step_groups(scales ? steps : 0) {
+    long group = 0, size = settings[1];
+    for (long step = 0; scales && step < steps; step++) {
+      for (int lane = 0; lane < LANES; lane++) {
+        long column = step * step_columns + lane * loops.parts;
+        group += group + 1 < groups && column >= (group + 1) * size;
+        if (lane == 0) step_groups[step].first = group;
+        step_groups[step].offsets[lane] = group - step_groups[step].first;
+      }
+    }
+  }
+
+  bool stages_like(const Matrix& other) const {
+    return loops.parts == other.loops.parts && !columns && !other.columns;
+  }
+
+  // Widens a row of inputs, into the order in which `dots` meets the columns.
+  void stage(Type type, const void* row, float* to) const {
+    long padded = steps * step_columns;
+    Scratch<> wide(padded), given(columns.size);
+    widen(type, row, columns ? given : wide, width);
+    for (long i = 0; i < columns.size; i++) wide[i] = given[clamp(columns.ints()[i], 0, width - 1)];
+    memset(wide + width, 0, 4 * (padded - width));
+    auto reorder = loops.parts == 8 ? interleave<8> : loops.parts == 2 ? interleave<2> : interleave<1>;
+    reorder(wide, to, padded);
+  }
+
+  // sums [rows, BLOCK] = staged x [rows] times `count` rows of weights, from `first` on.
+  void multiply(long first, long count, const float* x, long rows, float* sums) const {
+    long scale_room = scales ? BLOCK * groups + LANES : 0;
+    Scratch<> wide_scales(2 * scale_room);
+    float* shifts = wide_scales + scale_room;
+    if (scales) read_scales(first, count, wide_scales, shifts);
+
+    // A last step that is cut short reads a padded copy.
+    const char* start = codes.data + first * row_bytes;
+    long whole_steps = row_bytes / loops.step_bytes, chunk_steps = CHUNK / step_columns;
+    char ends[BLOCK][sizeof(Words)];
+
+    // Few rows wait for memory, and so read it in order. More must keep x in the first cache.
+    long turns = ceil_div(rows, MOST_ROWS), together = turns > 2 ? BLOCK : TILE;
+    memset(sums, 0, 4 * rows * BLOCK);
+    for (long begin = 0; begin < count; begin += together) {
+      long end = least(begin + together, count);
+      long distance = most(together * row_bytes, NEAREST_PREFETCH);
+      Prefetch prefetch{start + begin * row_bytes + distance - 64, ceil_div(64, turns)};
+      for (long step = 0, length; step < steps; step += length) {
+        bool cut = step == whole_steps;
+        length = cut ? 1 : least(chunk_steps, whole_steps - step);
+        const char* from = start + step * loops.step_bytes;
+        for (long w = begin; cut && w < end; w++) {
+          store(ends[w], Words{});
+          memcpy(ends[w], from + w * row_bytes, row_bytes % loops.step_bytes);
+        }
+        for (long turn = turns, row = 0, some; turn > 0; turn--, row += some) {
+          some = turn == 1 ? rows - row : ceil_div(rows - row, turn);
+          for (long w = begin; w < end; w += TILE) {
+            Tile tile{cut ? ends[w] : from + w * row_bytes,
+                      cut ? (long)sizeof(Words) : row_bytes,
+                      end - w,
+                      length,
+                      step_groups + step,
+                      wide_scales + w * groups,
+                      shifts + w * groups,
+                      groups};
+            loops.by_rows[some - 1](tile, x + row * x_stride + step * step_columns, x_stride,
+                                    sums + row * BLOCK + w, BLOCK, prefetch);
+          }
+        }
+      }
+    }
+    if (kind == FP8 || gains) apply_gains(first, count, rows, sums);
+  }
+
+ private:
+  void read_scales(long first, long count, float* wide, float* shifts) const {
+    long size = count * groups;
+    for (const Array* array : {&scales, &zeros})
+      for (long i = 0; *array && i < size * size_of(array->type); i += 64)
+        __builtin_prefetch(array->at(first * groups + size) + i, 0, 2);
+    widen(scales.type, scales.at(first * groups), wide, size);
+    if (kind != INT4) return;
+    if (zeros) widen(Type::U8, zeros.at(first * groups), shifts, size);
+    for (long i = 0; i < size; i += LANES)
+      store(shifts + i, -(zeros ? load(shifts + i) : splat(8)) * load(wide + i));
+  }
+
+  void apply_gains(long first, long count, long rows, float* sums) const {
+    float factors[BLOCK] = {};
+    for (long w = 0; w < count; w++)
+      factors[w] = (gains ? gains.floats()[first + w] : 1) * (kind == FP8 ? 256 : 1);
+    for (long i = 0; i < rows * BLOCK; i += LANES)
+      store(sums + i, load(sums + i) * load(factors + i % BLOCK));
+  }
+};
+
+}  // namespace
+
+void product(const Call& call) {
+  const Array &x = call.arguments[0], &bias = call.arguments[1], &out = call.results[0];
+  const long rows = x.shape[0], width = x.shape[1], outputs = out.shape[1];
+  const bool gated = call.settings[0];
+  const Matrix matrix(call.arguments + 2, call.settings + 1, width);
+  const Matrix up(call.arguments + 2 + 5 * gated, call.settings + 1 + 2 * gated, gated ? width : 0);
+
+  const bool apart = gated && !up.stages_like(matrix);
+  Scratch<> staged(rows * matrix.x_stride), staged_apart(apart ? rows * up.x_stride : 0);
+  call.parallel(rows, 4 * x.size, [&](long row) {
+    matrix.stage(x.type, x.at(row * width), staged + row * matrix.x_stride);
+    if (apart) up.stage(x.type, x.at(row * width), staged_apart + row * up.x_stride);
+  });
+  const float* staged_for_up = apart ? staged_apart : staged;
+
+  const long blocks = ceil_div(outputs, BLOCK), bands = ceil_div(rows, BAND);
+  call.parallel(bands * blocks, rows * outputs * width, [&](long task) {
+    long band = task / blocks, row = rows * band / bands, some = rows * (band + 1) / bands - row;
+    long first = task % blocks * BLOCK, count = least(BLOCK, outputs - first);
+    alignas(64) float sums[BAND * BLOCK], other[BAND * BLOCK];
+    matrix.multiply(first, count, staged + row * matrix.x_stride, some, sums);
+    if (gated) {
+      up.multiply(first, count, staged_for_up + row * up.x_stride, some, other);
+      for (long i = 0; i < some * BLOCK; i += LANES) {
+        Floats gate = load(sums + i);
+        store(sums + i, gate / (1 + exponential(-gate)) * load(other + i));
+      }
+    } else if (bias) {
+      memset(other, 0, 4 * BLOCK);
+      widen(bias.type, bias.at(first), other, count);
+      for (long i = 0; i < some * BLOCK; i += LANES)
+        store(sums + i, load(sums + i) + load(other + i % BLOCK));
+    }
+    for (long r = 0; r < some; r++)
+      narrow(out.type, sums + r * BLOCK, out.at((row + r) * outputs + first), count);
+  });
+}

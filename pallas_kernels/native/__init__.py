@@ -1,0 +1,1 @@
+"""What the C++ kernels of all operations share: vectors, threads, the build and the call."""

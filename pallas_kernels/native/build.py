@@ -1,0 +1,121 @@
+"""Compiles the C++ kernels on first use, and keeps the library in the user's cache folder."""
+
+import contextlib
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jaxlib
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
+logger = logging.getLogger(__name__)
+
+_ROOT = Path(__file__).parents[1]
+# Unless it is told not to, a compiler fuses a product and a sum in one loop and not in another.
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-w")
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+# For each, best first: NumPy's names for what it needs, and the compiler's flags.
+_INSTRUCTION_SETS = {
+    "avx512": (
+        ("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"),
+        (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+    ),
+    "avx2": (("AVX2", "FMA3", "F16C"), _AVX2),
+    "neon": (("ASIMD",), ()),
+}
+
+
+class BuildError(RuntimeError):
+    """The kernels can't be made on this machine."""
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor has, best first."""
+    return [
+        name
+        for name, (needs, _) in _INSTRUCTION_SETS.items()
+        if all(map(__cpu_features__.get, needs))
+    ]
+
+
+def _flags(instructions: str) -> list[str]:
+    return [*_FLAGS, "-fvisibility=hidden", *_INSTRUCTION_SETS[instructions][1]]
+
+
+def _compiler() -> list[str]:
+    named = os.environ.get("CXX", "").strip()
+    for command in [shlex.split(named)] if named else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    if named:
+        raise BuildError(f"CXX names the compiler {named!r}, which was not found")
+    raise BuildError("no C++ compiler was found; install g++ or clang++, or set CXX")
+
+
+def _run(command: Sequence[str | Path]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise BuildError(f"{command[0]} failed: {cause}")
+
+
+def compile_library(instructions: str, folder: Path) -> Path:
+    """Leaves the library, and the objects that it is made of, in `folder`."""
+    compiler, library = _compiler(), folder / "kernels.so"
+    logger.info("Compiling the CPU kernels for %s.", instructions)
+    command = [*compiler, *_flags(instructions), f"-I{_ROOT}", f"-I{jax.ffi.include_dir()}", "-c"]
+    objects = {path: folder / f"{i}.o" for i, path in enumerate(sorted(_ROOT.rglob("*.cc")))}
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(_run, ([*command, path, "-o", made] for path, made in objects.items())))
+    _run([*compiler, "-shared", "-pthread", *objects.values(), "-o", library])
+    return library
+
+
+def cached_path(instructions: str) -> Path:
+    """Its name covers all that the library depends on, since machines may share a home folder."""
+    system = sys.platform, platform.machine(), platform.libc_ver()
+    digest = hashlib.sha256(repr((system, _flags(instructions))).encode())
+    for path in sorted([*_ROOT.rglob("*.cc"), *_ROOT.rglob("*.h")]):
+        digest.update(path.read_bytes())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    name = f"{instructions}-jaxlib{jaxlib.__version__}-{digest.hexdigest()[:16]}.so"
+    return home.absolute() / "specjax" / "kernels" / name
+
+
+def _keep(library: Path, path: Path) -> None:
+    """The file appears whole or not at all, so processes that start together need no lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        copy = Path(shutil.copy(library, folder))
+        with copy.open("rb") as file:
+            os.fsync(file.fileno())
+        copy.replace(path)
+
+
+def load_library(instructions: str) -> ctypes.CDLL:
+    path = cached_path(instructions)
+    with contextlib.suppress(OSError):  # It isn't there yet, or can't be loaded.
+        return ctypes.CDLL(str(path))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            library = compile_library(instructions, Path(folder))
+            try:
+                _keep(library, path)
+                return ctypes.CDLL(str(path))
+            except OSError as error:
+                logger.warning("The CPU kernels will be compiled at every start: %s", error)
+                return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise BuildError(str(error)) from error

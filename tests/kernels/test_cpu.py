@@ -1,0 +1,105 @@
+"""What the C++ kernels promise beyond the common suite: the same bits, whatever runs beside."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels
+from tests.kernels.cpu_builds import CPU_BUILDS, cpu_kernels
+from tests.kernels.numbers import BF16_ERROR, error, normal, wide
+from tests.kernels.test_attention import Case, ancestry
+from tests.kernels.test_quantized import decoded, random_weight
+
+
+@pytest.fixture(params=CPU_BUILDS)
+def kernels(request):
+    return cpu_kernels(request.param)
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", "fp8", "fp4", "int4"])
+def test_rows_have_the_same_bits_at_any_row_count(kernels, kind):
+    """The sizes end part-way through a tile, a vector, a group, a chunk and a band."""
+    n, k, dtype = 75, 2170, kind if "float" in kind else "bfloat16"
+    if "float" in kind:
+        gate, up = (np.asarray(normal(i, n, k, dtype=dtype)) for i in (1, 2))
+    else:
+        gate, up = (random_weight(kind, n, k, seed=i) for i in (1, 2))
+
+    @jax.jit
+    def both(x, gate, up):
+        return kernels.matmul(x, gate, out_dtype=jnp.float32), kernels.gated_matmul(x, gate, up)
+
+    x = (wide(normal(0, 80, k)) / 32).astype(dtype)
+    full = jax.device_get(both(x, gate, up))
+    g, u = (wide(x) @ (wide(w) if "float" in kind else decoded(w)).T for w in (gate, up))
+    assert error(full[0], g) < 1e-6
+    assert error(full[1], g / (1 + np.exp(-g)) * u) < (1e-6 if kind == "float32" else BF16_ERROR)
+    for rows in (1, 2, 7, 11):
+        for part, whole in zip(both(x[5 : 5 + rows], gate, up), full, strict=True):
+            np.testing.assert_array_equal(part, whole[5 : 5 + rows])
+
+
+def test_groups_of_any_size(kernels):
+    x = normal(0, 3, 200)
+    for kind, group in (("int4", 48), ("fp4", 10), ("fp8", 1)):
+        weight = random_weight(kind, 5, 200, group=group)
+        got = kernels.matmul(x, weight, out_dtype=jnp.float32)
+        assert error(got, wide(x) @ decoded(weight).T) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"lengths": [0, 15, 333], "kv_heads": 2, "page_size": 16},
+        {"lengths": [70], "head_dim": 10, "group": 7, "page_size": 3},
+        {"lengths": [0, 60], "head_dim": 128, "scales": (0.0051, 0.37)},
+    ],
+    ids=["64", "odd", "fp8"],
+)
+def test_tree_prefill_and_single_steps_have_the_same_bits(kernels, case):
+    case = Case(tokens=40, **case)
+    case.qkv = np.asarray(case.qkv).astype(np.float32)  # So that no rounding hides a difference.
+    if not case.scales:
+        case.pool = case.pool.astype(np.float32)
+    visible = ancestry([0] + [max(node - 2, 0) for node in range(1, 40)])
+    path = np.flatnonzero(visible[-1])
+    tree, _ = case.run(kernels, case.branches(visible))
+    assert error(tree, case.expected(visible)[0]) < (0.03 if case.scales else 1e-6)
+    np.testing.assert_array_equal(case.run(kernels, None, path)[0], tree[:, path])
+    for depth, node in enumerate(path):
+        step, kv = case.run(kernels, case.branches([[True]]), [node], advance=depth)
+        np.testing.assert_array_equal(step[:, 0], tree[:, node])
+        for request, length in enumerate(case.lengths):
+            case.write(request, length + depth, np.asarray(kv)[request])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_results_are_rounded_as_a_cast_rounds_them(kernels, dtype):
+    ties = np.arange(2**20, dtype=np.uint32) << 12
+    x = ties.view(np.float32)[np.abs(ties.view(np.float32)) > 1e-37, None]
+    got = kernels.matmul(x, np.ones((1, 1), np.float32), out_dtype=dtype)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(wide(got), wide(x.astype(dtype)))
+
+
+def test_values_are_rounded_for_an_fp8_pool_as_the_reference_rounds_them(kernels):
+    values = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
+    values = values[np.isfinite(values.astype(np.float32))].reshape(1, -1)
+    qkv, half = np.hstack([values * 0, values * 0, values]), np.ones((1, 1, values.size // 2))
+    rotary = pallas_kernels.Rotary(half, half, cache_scales=np.float32([1, 1]))
+    _, kv = kernels.attention(qkv.astype(jnp.bfloat16), rotary, None, None, kv_heads=1)
+    expected = wide(values).clip(-448, 448).astype(jnp.float8_e4m3fn)
+    np.testing.assert_array_equal(wide(kv)[0, 1, 0], wide(expected))
+
+
+def test_shapes_that_disagree_never_reach_the_kernel(kernels):
+    x, weight = normal(0, 2, 64), random_weight("fp4", 8, 64)
+    with pytest.raises(ValueError, match=r"weight has the shape \(8, 32\), not \(8, 64\)"):
+        kernels.matmul(x, normal(1, 8, 32))
+    with pytest.raises(ValueError, match="scales has the shape"):
+        kernels.matmul(x, dataclasses.replace(weight, scales=weight.scales[:4]))
+    with pytest.raises(ValueError, match="weight has the shape"):
+        kernels.add_norm(x, x, normal(1, 65), eps=1e-6)
