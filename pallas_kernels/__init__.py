@@ -9,6 +9,8 @@ from pallas_kernels.backends import (
     cpu,
     hopper,
     select,
+    tpu,
+    triton,
 )
 from pallas_kernels.matmul.quantized import Quantized
 
@@ -24,4 +26,6 @@ __all__ = [
     "cpu",
     "hopper",
     "select",
+    "tpu",
+    "triton",
 ]

@@ -12,14 +12,17 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.attention.inputs import hopper_obstacle
+from pallas_kernels.attention.tiled import Attention
 from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.latent import reference as latent_reference
 from pallas_kernels.matmul import reference as matmul_reference
+from pallas_kernels.matmul.tiled import Products
 from pallas_kernels.norm import reference as norm_reference
 
 logger = logging.getLogger(__name__)
 
 _LATENT_SIZES = "scale", "value_width"
+_AMD_MATRIX_CORES = "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"
 
 
 class UnsupportedError(ValueError):
@@ -84,6 +87,63 @@ def hopper(interpret: bool = False) -> Kernels:
     )
 
 
+def _tiled(name: str, matmul: Any, attention: Any, interpret: bool) -> Kernels:
+    products = Products(matmul.pack, functools.partial(matmul.product, interpret=interpret))
+    attend = Attention(functools.partial(attention.attend, interpret=interpret))
+    return dataclasses.replace(
+        REFERENCE,
+        name=name,
+        prepare=products.prepare,
+        matmul=products.matmul,
+        gated_matmul=products.gated_matmul,
+        experts=products.experts,
+        attention=attend.grouped,
+        latent_attention=attend.latent,
+    )
+
+
+@functools.cache
+def triton(interpret: bool = False) -> Kernels:
+    """The kernels for AMD's GPUs and NVIDIA's others. With `interpret` they run on a CPU."""
+    from pallas_kernels.attention import triton as attention
+    from pallas_kernels.matmul import triton as matmul
+
+    return _tiled("triton", matmul, attention, interpret)
+
+
+@functools.cache
+def tpu(interpret: bool = False) -> Kernels:
+    """The Mosaic TPU kernels. With `interpret` they run, slowly, on a CPU."""
+    from pallas_kernels.attention import tpu as attention
+    from pallas_kernels.matmul import tpu as matmul
+
+    return _tiled("tpu", matmul, attention, interpret)
+
+
+def _triton_obstacle(device: Any, dtype: DTypeLike, *_: int) -> str | None:
+    architecture = getattr(device, "compute_capability", "0")
+    amd = architecture.startswith("gfx")
+    if not (architecture.startswith(_AMD_MATRIX_CORES) if amd else float(architecture) >= 8):
+        return f"the device is {device.device_kind}, not a GPU with bfloat16 matrix cores"
+    if jnp.dtype(dtype).itemsize != 2:
+        return f"they take bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    try:
+        from pallas_kernels.triton_parts import try_lowering
+
+        try_lowering("rocm" if amd else "cuda")
+    except Exception as error:  # It is deprecated, and we can't know how its removal will show.
+        return f"JAX {jax.__version__} has no Triton back end for this device ({error})"
+    return None
+
+
+def _tpu_obstacle(device: Any, dtype: DTypeLike, *_: int) -> str | None:
+    if device.platform != "tpu" or device.device_kind in ("TPU v2", "TPU v3"):
+        return f"the device is {device.device_kind}, not a TPU from v4 on"
+    if jnp.dtype(dtype) != jnp.bfloat16:
+        return f"they take bfloat16, not {jnp.dtype(dtype).name}"
+    return None
+
+
 def _hopper_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
     if getattr(device, "compute_capability", None) != "9.0":
         return f"the device is {device.device_kind}, not an H100 or H200"
@@ -122,27 +182,30 @@ class _Backend:
 _TUNED = {
     "hopper": _Backend("gpu", _hopper_obstacle, hopper),
     "cpu": _Backend("cpu", _cpu_obstacle, cpu),
+    "triton": _Backend("gpu", _triton_obstacle, triton),
+    "tpu": _Backend("tpu", _tpu_obstacle, tpu),
 }
 
 BACKENDS = ("auto", *_TUNED, "reference")
 
 
 def select(name: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Kernels:
-    """The kernels called `name`. Only "auto" falls back to the reference, and it says why."""
+    """The kernels called `name`. Only "auto" falls back to others, and it says why."""
     if name not in BACKENDS:
         raise UnsupportedError(f"{name!r} is not one of {', '.join(BACKENDS)}")
-    reasons = []
+    reasons, kernels = [], REFERENCE
     for candidate, backend in _TUNED.items():
         if name == candidate or (name == "auto" and backend.platform == device.platform):
             obstacle = backend.obstacle(device, dtype, head_dim, page_size)
             if obstacle is None:
-                return backend.kernels()
+                kernels = backend.kernels()
+                break
             if name == candidate:
                 raise UnsupportedError(f"the {name} kernels can't run: {obstacle}")
             reasons.append(f"The {candidate} kernels can't run: {obstacle}.")
     if reasons:
-        _warn_once(f"Using the reference kernels. {' '.join(reasons)}")
-    return REFERENCE
+        _warn_once(f"Using the {kernels.name} kernels. {' '.join(reasons)}")
+    return kernels
 
 
 @functools.cache

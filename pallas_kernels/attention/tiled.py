@@ -1,0 +1,83 @@
+"""What the TPU's and Triton's attention share: all but one kernel, which serves latents as well.
+
+The kernel takes:
+
+    q            [batch, kv_heads, tokens * group, width], a token's group together
+    kv           [batch, 2, kv_heads, keys, width], not yet committed, with finite values. With 1
+                 in place of 2, a key's first `value_width` columns are its value.
+    past         with a pool of the same form, or None
+    visible      bool [batch, tokens, keys], or None if each token follows the one before
+    scale        float32 [1], for the scores
+    group, value_width
+
+It returns float32 [batch, kv_heads, tokens * group, value_width].
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.attention.inputs import Branches, Past, Rotary, contain
+from pallas_kernels.attention.reference import rotated
+
+# The running maximum and sum of each row, and its weighted values.
+type Softmax = tuple[jax.Array, jax.Array, jax.Array]
+
+LOWEST = -1e30  # Where the maximum starts. From minus infinity, a row that sees nothing gets NaN.
+
+
+def advance(state: Softmax, scores: jax.Array, weigh: Callable[[jax.Array], jax.Array]) -> Softmax:
+    """In a kernel: takes in scores [rows, keys]. `weigh` multiplies weights by the values."""
+    top, total, out = state
+    new_top = jnp.maximum(top, scores.max(axis=1, keepdims=True))
+    weights, shrink = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+    total = total * shrink + weights.sum(axis=1, keepdims=True)
+    return new_top, total, out * shrink + weigh(weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """The operations of `Kernels`, which their references document."""
+
+    kernel: Callable[..., jax.Array]
+
+    @functools.partial(jax.jit, static_argnames=("self", "kv_heads"))
+    def grouped(
+        self,
+        qkv: jax.Array,
+        rotary: Rotary,
+        past: Past | None,
+        branches: Branches | None,
+        *,
+        kv_heads: int,
+    ) -> tuple[jax.Array, jax.Array]:
+        q, new_kv = rotated(qkv, rotary, kv_heads)
+        batch, tokens, _, group, width = q.shape
+        kv, visible = new_kv, None if branches is None else branches.visible
+        if branches is not None and branches.earlier is not None:
+            kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
+        scales = jnp.ones(2) if rotary.cache_scales is None else rotary.cache_scales
+        q = q.swapaxes(1, 2).reshape(batch, kv_heads, tokens * group, width)
+        out = self.kernel(q, contain(kv), past, visible, scales[:1] * width**-0.5, group, width)
+        out = (out * scales[1]).astype(qkv.dtype).reshape(batch, kv_heads, tokens, -1)
+        out = out.swapaxes(1, 2).reshape(batch * tokens, -1)
+        return jnp.pad(out, ((0, len(qkv) - len(out)), (0, 0))), new_kv
+
+    @functools.partial(jax.jit, static_argnames=("self", "scale", "value_width"))
+    def latent(
+        self,
+        q: jax.Array,
+        keys: jax.Array,
+        past: Past | None,
+        visible: jax.Array | None,
+        *,
+        scale: float,
+        value_width: int,
+    ) -> jax.Array:
+        batch, tokens, heads, width = q.shape
+        rows, kv = q.reshape(batch, 1, tokens * heads, width), keys[:, None, None].astype(q.dtype)
+        out = self.kernel(rows, kv, past, visible, jnp.array([scale]), heads, value_width)
+        return out.reshape(batch, tokens, heads, value_width).astype(q.dtype)

@@ -1,0 +1,134 @@
+"""Paged attention on Triton.
+
+Each request's live keys are dealt evenly to as many splits as fill the card, and XLA merges those.
+The last split takes the uncommitted keys too.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels import triton_parts as triton
+from pallas_kernels.attention.inputs import Past
+from pallas_kernels.attention.tiled import LOWEST, Softmax, advance
+from pallas_kernels.matmul.tiled import dot
+from pallas_kernels.triton_parts import Ref
+
+_MOST_SPLITS = 128
+
+
+def _as_rows(x: jax.Array) -> jax.Array:
+    """FP8 goes in pairs: Pallas's offsets overflow in an array of 2 to 4 GiB of single bytes."""
+    rows = x.reshape(-1, x.shape[-1])
+    if x.dtype != jnp.uint8:
+        return rows
+    return jax.lax.bitcast_convert_type(rows.reshape(len(rows), -1, 2), jnp.int16)
+
+
+def _read(ref: Ref, rows: jax.Array, live: jax.Array, start: int, width: int) -> jax.Array:
+    if ref.dtype != jnp.int16:
+        return triton.read(ref, rows, live, start, width)
+    pairs = triton.read(ref, rows, live, start // 2, width // 2)
+    return triton.interleave(triton.from_e4m3(pairs << 8), triton.from_e4m3(pairs))
+
+
+def attend(
+    q: jax.Array,
+    kv: jax.Array,
+    past: Past | None,
+    visible: jax.Array | None,
+    scale: jax.Array,
+    group: int,
+    value_width: int,
+    *,
+    interpret: bool,
+) -> jax.Array:
+    """See `tiled`."""
+    (batch, heads, rows, width), (_, parts, _, keys, _) = q.shape, kv.shape
+    # Tiles are powers of two, so 576 columns go as 512 and 64. The first piece covers a value.
+    first = triton.tile_size(value_width, 2**16)
+    pieces = [(0, first)] + [(first, triton.tile_size(width - first, 2**16))] * (width > first)
+    size, span = triton.tile_size(rows, 64 if first <= 256 else 32), 64 if first <= 128 else 32
+    tiles, splits = pl.cdiv(rows, size), 1
+    if past is not None:
+        (_, pages, _, _, page_size, _), room = past.pool.shape, past.page_table.shape[1]
+        wanted = triton.BLOCKS // (batch * heads * tiles)
+        splits = max(1, min(wanted, _MOST_SPLITS, room * page_size // span))
+
+    def body(q: Ref, kv: Ref, past: Any, visible: Ref, scale: Ref, *outs: Ref) -> None:
+        tile, split, which = (pl.program_id(axis) for axis in range(3))
+        request, head, places = which // heads, which % heads, tile * size + jnp.arange(size)
+        real, tokens, factor = places < rows, places // group, scale[0]
+        queries = [triton.read(q, which * rows + places, real, *piece) for piece in pieces]
+
+        def take(
+            state: Softmax, ref: Ref, row: Callable[[int], Any], live: jax.Array, seen: jax.Array
+        ) -> Softmax:
+            """`row` takes 0 to the keys' rows in `ref`, and 1 to the values'."""
+            found = [_read(ref, row(0), live, *piece).astype(q.dtype) for piece in pieces]
+            values = found[0] if parts == 1 else _read(ref, row(1), live, 0, first).astype(q.dtype)
+            dots = [dot(*pair, transposed=True) for pair in zip(queries, found, strict=True)]
+            scores = jnp.where(seen, sum(dots[1:], dots[0]) * factor, -jnp.inf)
+            return advance(state, scores, lambda weights: dot(weights.astype(q.dtype), values))
+
+        def committed(block: jax.Array, state: Softmax) -> Softmax:
+            at = block * span + jnp.arange(span)
+            page = past.page_table[request * room + jnp.minimum(at // page_size, room - 1)]
+
+            def row(part: int) -> jax.Array:
+                stack = ((layer * pages + page) * parts + part) * heads + head
+                return stack * page_size + at % page_size
+
+            return take(state, past.pool, row, at < length, (at < length)[None])
+
+        def uncommitted(block: jax.Array, state: Softmax) -> Softmax:
+            at = block * span + jnp.arange(span)
+            seen = at[None] <= tokens[:, None]
+            if visible is not None:
+                mask_rows = request * (rows // group) + tokens
+                seen = triton.read(visible, mask_rows, real, block * span, span) != 0
+
+            def row(part: int) -> jax.Array:
+                return ((request * parts + part) * heads + head) * keys + at
+
+            return take(state, kv, row, at < keys, seen)
+
+        zeros = jnp.zeros((size, 1), jnp.float32)
+        state = zeros + LOWEST, zeros, jnp.zeros((size, first), jnp.float32)
+        if past is not None:
+            length, layer = past.lengths[request], past.layer[0]
+            blocks = pl.cdiv(length, span)
+            share = pl.cdiv(blocks, splits)
+            end = jnp.minimum((split + 1) * share, blocks)
+            state = jax.lax.fori_loop(split * share, end, committed, state)
+        needed = keys if visible is not None else pl.cdiv((tile + 1) * size, group)
+        end = jnp.where(split == splits - 1, pl.cdiv(jnp.minimum(needed, keys), span), 0)
+        state = jax.lax.fori_loop(0, end, uncommitted, state)
+        for out, value in zip(outs, state, strict=True):
+            triton.write(out, (which * splits + split) * rows + places, real, 0, value)
+
+    if past is not None:
+        past = Past(_as_rows(past.pool), past.layer, past.page_table.ravel(), past.lengths)
+    shape = batch, heads, splits, rows
+    results = triton.launch(
+        body,
+        name="attend",
+        grid=(tiles, splits, batch * heads),
+        out=[jax.ShapeDtypeStruct((math.prod(shape), n), jnp.float32) for n in (1, 1, value_width)],
+        warps=8 if size * first > 64 * 128 else 4,
+        large=first > 256,
+        interpret=interpret,
+    )(
+        _as_rows(q),
+        _as_rows(kv),
+        past,
+        None if visible is None else _as_rows(visible.astype(jnp.int32)),
+        scale,
+    )
+    top, total, out = (x.reshape(*shape, -1) for x in results)
+    weights = jnp.exp(top - top.max(axis=2, keepdims=True))
+    return (out * weights).sum(axis=2) / (total * weights).sum(axis=2)

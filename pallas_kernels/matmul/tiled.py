@@ -1,0 +1,150 @@
+"""What the TPU's and Triton's products share: all but the packing of codes, and one kernel.
+
+That kernel widens tiles of a weight as it multiplies, and serves experts as well. A lone 16-bit
+matrix is left to XLA, whose libraries are tuned for each device.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.experts.tiles import into_tiles, weighted_sum
+from pallas_kernels.matmul import reference
+from pallas_kernels.matmul.quantized import Kind, Quantized
+
+UNIT = 128  # K is padded to a multiple of this.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Words:
+    """A `Quantized` with its codes in 32-bit words. The back end's `pack` gives the layout."""
+
+    kind: Kind = dataclasses.field(metadata={"static": True})
+    group: int = dataclasses.field(metadata={"static": True})  # It divides UNIT.
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    words: Any
+    scales: Any  # None if a row has only one, which is then part of its gain.
+    zeros: Any  # None stands for 8.
+    gains: Any  # float32 [N]
+    columns: Any
+
+
+type Weight = jax.Array | Quantized | Words
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """Each tile of rows meets one of `count` matrices, which lie one below the other."""
+
+    count: int
+    matrices: jax.Array  # int32 [tiles]: -1 for a tile whose result may be anything
+    rows: jax.Array | None  # int32 [tiles, size]: rows of x, or None to take them as they lie
+
+
+def dot(a: jax.Array, b: jax.Array, *, transposed: bool = False) -> jax.Array:
+    """In a kernel: a @ b, or a @ b.T, summed in float32."""
+    axes = ((1,), (int(transposed),)), ((), ())
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jax.lax.dot_general(a, b, axes, precision, preferred_element_type=jnp.float32)
+
+
+def gated(*sums: jax.Array) -> jax.Array:
+    """One sum as it is, or silu(gate) * up for two."""
+    return sums[0] if len(sums) == 1 else sums[0] * sums[1] / (1 + jnp.exp(-sums[0]))
+
+
+def _in_units(weight: Quantized) -> Words:
+    """Here `words` is still one code apiece, [N, padded K], and scales are [N, groups]."""
+    n, k = weight.shape
+    whole_rows, padded = weight.group >= k, k + -k % UNIT
+    if not whole_rows and weight.group % 16:
+        raise ValueError(f"only the reference kernels take groups of {weight.group} columns")
+    group = UNIT if whole_rows else math.gcd(UNIT, weight.group)
+
+    def regrouped(x: jax.Array) -> jax.Array:
+        return x[:, jnp.minimum(jnp.arange(0, padded, group), k - 1) // weight.group]
+
+    gains = jnp.ones(n, jnp.float32) if weight.gains is None else weight.gains
+    return Words(
+        kind=weight.kind,
+        group=group,
+        shape=weight.shape,
+        words=jnp.pad(weight.unpacked_codes(), ((0, 0), (0, padded - k))).astype(jnp.uint32),
+        scales=None if whole_rows else regrouped(weight.scales),
+        zeros=None if weight.zeros is None else regrouped(weight.zeros),
+        gains=gains * weight.scales[:, 0].astype(jnp.float32) if whole_rows else gains,
+        columns=weight.columns,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Products:
+    """The operations of `Kernels`, which their references document."""
+
+    pack: Callable[[Words], Words]
+    # (x, one or two weights, a `Routing` or None, the result's type) -> `gated` of the products
+    kernel: Callable[..., jax.Array]
+
+    @functools.partial(jax.jit, static_argnames=("self", "dtype"))
+    def prepare(self, weight: Quantized, dtype: DTypeLike) -> Words:
+        return self.pack(_in_units(weight))
+
+    def _product(
+        self, x: jax.Array, weights: list[Weight], routing: Routing | None, dtype: DTypeLike
+    ) -> jax.Array:
+        ready: list[Any] = [
+            self.prepare(w, x.dtype) if isinstance(w, Quantized) else w for w in weights
+        ]
+        columns = [getattr(w, "columns", None) for w in ready]
+        if routing is None and not any(isinstance(w, Words) for w in ready):
+            sums = (reference.matmul(x, w, out_dtype=jnp.float32) for w in ready)
+            return gated(*sums).astype(dtype)
+        if all(order is None for order in columns):
+            return self.kernel(x, ready, routing, dtype)
+        apart = (
+            self.kernel(x if order is None else x[:, order], [w], routing, jnp.float32)
+            for w, order in zip(ready, columns, strict=True)
+        )
+        return gated(*apart).astype(dtype)
+
+    @functools.partial(jax.jit, static_argnames=("self", "out_dtype"))
+    def matmul(
+        self,
+        x: jax.Array,
+        weight: Weight,
+        bias: jax.Array | None = None,
+        *,
+        out_dtype: DTypeLike | None = None,
+    ) -> jax.Array:
+        if bias is None:
+            return self._product(x, [weight], None, out_dtype or x.dtype)
+        return (self._product(x, [weight], None, jnp.float32) + bias).astype(out_dtype or x.dtype)
+
+    @functools.partial(jax.jit, static_argnames="self")
+    def gated_matmul(self, x: jax.Array, gate: Weight, up: Weight) -> jax.Array:
+        return self._product(x, [gate, up], None, x.dtype)
+
+    @functools.partial(jax.jit, static_argnames=("self", "count"))
+    def experts(
+        self,
+        x: jax.Array,
+        chosen: jax.Array,
+        shares: jax.Array,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+        *,
+        count: int,
+    ) -> jax.Array:
+        size = next((size for size in (16, 32) if chosen.size <= size * count), 64)
+        tiles = into_tiles(chosen, count, size)
+        inner = self._product(x, [gate, up], Routing(count, tiles.experts, tiles.rows), x.dtype)
+        outputs = self._product(inner, [down], Routing(count, tiles.experts, None), x.dtype)
+        return weighted_sum(outputs, tiles.places, shares)

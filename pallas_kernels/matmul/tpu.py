@@ -1,0 +1,160 @@
+"""The quantized and expert product on a TPU.
+
+A quantized weight is held transposed. Its K then runs along sublanes, where Mosaic unpacks a word
+into neighbouring rows, and a group's scales are one row that is broadcast over them.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.matmul.tiled import UNIT, Routing, Words, dot, gated
+
+_LANES = 128
+_DEPTHS, _WIDTHS = (1024, 768, 512, 256, 128), (512, 384, 256, 128)  # Of a tile, in K and in N.
+# The unit has no arithmetic in these, and the wider type holds each of their values.
+_WIDER = {"float16": jnp.float32, "float8_e8m0fnu": jnp.bfloat16}
+
+
+def _depth(k: int) -> int:
+    return next(depth for depth in _DEPTHS if (k + -k % UNIT) % depth == 0)
+
+
+def pack(weight: Words) -> Words:
+    """Words, scales and zeros are each [tiles along K, their rows in a tile, N]. So are gains."""
+    (n, k), bits = weight.shape, 8 if weight.kind == "fp8" else 4
+    codes = weight.words.reshape(n, -1, 32 // bits)
+    words = (codes << jnp.arange(0, 32, bits, dtype=jnp.uint32)).sum(axis=2)
+
+    def tiled(x: Any) -> Any:
+        if x is None:
+            return None
+        return x.astype(_WIDER.get(x.dtype.name, x.dtype)).T.reshape(pl.cdiv(k, _depth(k)), -1, n)
+
+    return dataclasses.replace(
+        weight,
+        words=tiled(words),
+        scales=tiled(weight.scales),
+        zeros=tiled(weight.zeros),
+        gains=weight.gains.reshape(1, 1, n),
+    )
+
+
+def _from_e2m1(codes: jax.Array) -> jax.Array:
+    """Only TPU7x has this cast."""
+    # Read as if it were normal, a subnormal 0 or 0.5 comes out as 0.5 or 0.75.
+    normal = jax.lax.bitcast_convert_type(((codes & 7) << 22) + (126 << 23), jnp.float32)
+    size = jnp.minimum(normal, 2 * normal - 1)
+    return jnp.where(codes < 8, size, -size)
+
+
+def _widen(tile: Words) -> jax.Array:
+    """In a kernel: float32 [depth, width], without the gains."""
+    if tile.kind == "fp8":
+        values = pltpu.bitcast(tile.words[...], jnp.float8_e4m3fn).astype(jnp.float32)
+    else:
+        codes = pltpu.bitcast(tile.words[...], jnp.uint4).astype(jnp.int32)
+        values = _from_e2m1(codes) if tile.kind == "fp4" else codes.astype(jnp.float32)
+    groups = values.reshape(-1, tile.group, values.shape[1])
+    if tile.zeros is not None:
+        groups -= tile.zeros[...].astype(jnp.int32).astype(jnp.float32)[:, None]
+    elif tile.kind == "int4":
+        groups -= 8
+    if tile.scales is not None:
+        groups *= tile.scales[...].astype(jnp.float32)[:, None]
+    return groups.reshape(values.shape)
+
+
+def _padded(weight: jax.Array | Words, count: int, n: int, k: int) -> jax.Array | Words:
+    """Each of `count` matrices in whole tiles. That costs nothing for the usual sizes."""
+
+    def pad(x: jax.Array, axis: int) -> jax.Array:
+        each = x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :])
+        extra = [(0, n - size if i == axis + 1 else 0) for i, size in enumerate(each.shape)]
+        return jnp.pad(each, extra).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+
+    if isinstance(weight, Words):
+        return jax.tree.map(lambda x: pad(x, 2), dataclasses.replace(weight, columns=None))
+    return jnp.pad(pad(weight, 0), ((0, 0), (0, k - weight.shape[1])))
+
+
+def product(
+    x: jax.Array,
+    weights: Sequence[jax.Array | Words],
+    routing: Routing | None,
+    dtype: DTypeLike,
+    *,
+    interpret: bool,
+) -> jax.Array:
+    """See `tiled.Products`."""
+    if routing is None:
+        size = min(256, len(x) + -len(x) % 16)
+        routing = Routing(1, jnp.zeros(pl.cdiv(len(x), size), jnp.int32), None)
+    else:
+        x = x if routing.rows is None else x[routing.rows.ravel()]
+        size = len(x) // len(routing.matrices)
+    (rows, k), count = x.shape, routing.count
+    real_n = weights[0].shape[0] // count
+    # A lone matrix may end inside a tile, but an expert must start where one does.
+    n = real_n if count == 1 else real_n + -real_n % _LANES
+    depth = _depth(k)
+    width = next(width for width in _WIDTHS if (n + -n % _LANES) % width == 0)
+    tiles, columns, steps = len(routing.matrices), pl.cdiv(n, width), pl.cdiv(k, depth)
+    x = jnp.pad(x, ((0, tiles * size - rows), (0, steps * depth - k)))
+    weights = [_padded(weight, count, n, steps * depth) for weight in weights]
+
+    def body(matrices: Any, x: Any, weights: list[Any], out: Any, *sums: Any) -> None:
+        step = pl.program_id(2)
+
+        @pl.when(step == 0)
+        def _() -> None:
+            for total in sums:
+                total[...] = jnp.zeros_like(total)
+
+        for total, weight in zip(sums, weights, strict=True):
+            if isinstance(weight, Words):
+                total[...] += dot(x[...], _widen(weight).astype(x.dtype))
+            else:
+                total[...] += dot(x[...], weight[...], transposed=True)
+
+        @pl.when(step == steps - 1)
+        def _() -> None:
+            gains = (w.gains[...] if isinstance(w, Words) else 1 for w in weights)
+            whole = (total[...] * gain for total, gain in zip(sums, gains, strict=True))
+            out[...] = gated(*whole).astype(out.dtype)
+
+    def spec(array: jax.Array) -> pl.BlockSpec:
+        def place(column: Any, tile: Any, step: Any, matrices: Any) -> tuple[Any, ...]:
+            column += jnp.maximum(matrices[tile], 0) * columns
+            return (column, step) if array.ndim == 2 else (step if len(array) > 1 else 0, 0, column)
+
+        block = (width, depth) if array.ndim == 2 else (None, array.shape[1], width)
+        return pl.BlockSpec(block, place)
+
+    # The tiles in use come first, so the grid ends with them.
+    used = tiles if count == 1 else jnp.maximum((routing.matrices >= 0).sum(), 1)
+    return pl.pallas_call(
+        body,
+        name="product",
+        out_shape=jax.ShapeDtypeStruct((tiles * size, n), dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(columns, used, steps),
+            in_specs=[
+                pl.BlockSpec((size, depth), lambda column, tile, step, _: (tile, step)),
+                jax.tree.map(spec, weights),
+            ],
+            out_specs=pl.BlockSpec((size, width), lambda column, tile, step, _: (tile, column)),
+            scratch_shapes=[pltpu.VMEM((size, width), jnp.float32)] * len(weights),
+        ),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "arbitrary", "arbitrary")
+        ),
+        interpret=pltpu.InterpretParams() if interpret else False,
+    )(routing.matrices, x, weights)[:rows, :real_n]

@@ -1,0 +1,146 @@
+"""The quantized and expert product on Triton. K is split until there are blocks enough."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from pallas_kernels import triton_parts as triton
+from pallas_kernels.matmul.tiled import UNIT, Routing, Words, dot, gated
+from pallas_kernels.triton_parts import Ref
+
+# For each kind: a code's bits, where its lowest goes in a float16, and how much too small that is.
+_CODES = {"fp8": (8, 7, 2.0**8), "fp4": (4, 9, 2.0**14), "int4": (4, 0, 2.0**24)}
+_BOTH_HALVES = 0x10001
+
+
+def pack(weight: Words) -> Words:
+    """Words [N, K / 8 or K / 4]. A unit is cut into runs, and a word holds two columns of each.
+
+    Those lie in its two halves. They are thus moved into place together, and end up side by side
+    in one register, as the tensor cores take them.
+    """
+    bits = _CODES[weight.kind][0]
+    codes = weight.words.reshape(weight.shape[0], -1, 16 // bits, UNIT * bits // 32, 2)
+    places = jnp.arange(0, 16, bits)[:, None, None] + jnp.array([0, 16])
+    words = (codes << places.astype(jnp.uint32)).sum(axis=(2, 4)).reshape(len(codes), -1)
+    scales = weight.scales
+    if scales is not None and scales.dtype.itemsize == 1:  # e4m3fn has a sign, and e8m0 has none.
+        scales = scales.view(jnp.int8 if scales.dtype == jnp.float8_e4m3fn else jnp.uint8)
+    return dataclasses.replace(weight, words=words, scales=scales)
+
+
+def _scale(held: jax.Array) -> jax.Array:
+    if held.dtype == jnp.int8:
+        return triton.from_e4m3(held.astype(jnp.int16) << 8)
+    if held.dtype == jnp.uint8:
+        return jax.lax.bitcast_convert_type(held.astype(jnp.uint32) << 23, jnp.float32)
+    return held.astype(jnp.float32)
+
+
+def _run(words: jax.Array, kind: str, run: int) -> jax.Array:
+    """One run's codes as float32, too small by the factor in `_CODES`."""
+    bits, lowest, _ = _CODES[kind]
+
+    def moved(source: int, count: int, target: int) -> jax.Array:
+        left = target - source - run * bits
+        shifted = words << left if left >= 0 else words >> -left
+        return shifted & jnp.uint32(((1 << count) - 1 << target) * _BOTH_HALVES)
+
+    halves = (
+        moved(0, 4, 0) if kind == "int4" else moved(0, bits - 1, lowest) | moved(bits - 1, 1, 15)
+    )
+    return triton.interleave(triton.from_half(halves), triton.from_half(halves >> 16))
+
+
+def _runs(weight: Ref, rows: jax.Array, live: jax.Array, unit: jax.Array) -> Iterator[jax.Array]:
+    """The runs [rows, columns] of one unit of a weight, without its gains."""
+    if not isinstance(weight, Words):
+        yield triton.read(weight, rows, live, unit * UNIT, UNIT)
+        return
+    bits, _, shrinkage = _CODES[weight.kind]
+    runs, groups, width = 16 // bits, UNIT // weight.group, UNIT * bits // 32
+
+    def by_run(ref: Ref) -> list[jax.Array]:
+        parts = jnp.split(triton.read(ref, rows, live, unit * groups, groups), min(runs, groups), 1)
+        return [parts[run * len(parts) // runs][:, :, None] for run in range(runs)]
+
+    words = triton.read(weight.words, rows, live, unit * width, width)
+    scales, zeros = (None if x is None else by_run(x) for x in (weight.scales, weight.zeros))
+    for run in range(runs):
+        values = _run(words, weight.kind, run).reshape(len(rows), max(1, groups // runs), -1)
+        if weight.kind == "int4":
+            values -= (8 if zeros is None else zeros[run].astype(jnp.float32)) * (1 / shrinkage)
+        values *= shrinkage if scales is None else _scale(scales[run]) * shrinkage
+        yield values.reshape(len(rows), -1)
+
+
+def product(
+    x: jax.Array,
+    weights: Sequence[jax.Array | Words],
+    routing: Routing | None,
+    dtype: DTypeLike,
+    *,
+    interpret: bool,
+) -> jax.Array:
+    """See `tiled.Products`."""
+    n, units = weights[0].shape[0], pl.cdiv(x.shape[1], UNIT)
+    matrices = gather = None
+    if routing is None:
+        rows, size = len(x), triton.tile_size(len(x), 128)
+    else:
+        n, matrices = n // routing.count, routing.matrices
+        gather = None if routing.rows is None else routing.rows.ravel()
+        rows = len(x if gather is None else gather)
+        size = rows // len(matrices)
+    width = triton.tile_size(n, 128 // len(weights))
+    grid = pl.cdiv(rows, size), pl.cdiv(n, width)
+    # A split reads enough of the weight to be worth the partial sums that it writes.
+    share = max(pl.cdiv(units, max(1, triton.BLOCKS // (grid[0] * grid[1]))), 4, size // 8)
+    splits = pl.cdiv(units, share)
+
+    def body(x: Ref, weights: list[Ref], matrices: Ref, gather: Ref, *outs: Ref) -> None:
+        tile, column, split = pl.program_id(0), pl.program_id(1) * width, pl.program_id(2)
+        places, columns = tile * size + jnp.arange(size), column + jnp.arange(width)
+        matrix = 0 if matrices is None else matrices[tile]
+        x_rows, weight_rows = places if gather is None else gather[places], matrix * n + columns
+
+        def add(total: jax.Array, weight: Ref, unit: jax.Array) -> jax.Array:
+            for i, run in enumerate(_runs(weight, weight_rows, columns < n, unit)):
+                start = unit * UNIT + i * run.shape[1]
+                part = triton.read(x, x_rows, places < rows, start, run.shape[1])
+                total += dot(part, run.astype(x.dtype), transposed=True)
+            return total
+
+        def step(unit: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            return [add(total, w, unit) for total, w in zip(sums, weights, strict=True)]
+
+        def gain(weight: Any) -> Any:
+            inside = jnp.minimum(weight_rows, weight.shape[0] - 1)
+            return weight.gains[inside][None] if isinstance(weight, Words) else 1.0
+
+        @pl.when(matrix >= 0)
+        def _() -> None:
+            zeros = [jnp.zeros((size, width), jnp.float32) for _ in weights]
+            sums = jax.lax.fori_loop(
+                split * share, jnp.minimum((split + 1) * share, units), step, zeros
+            )
+            sums = [total * gain(w) for total, w in zip(sums, weights, strict=True)]
+            for out, value in zip(outs, sums if splits > 1 else [gated(*sums)], strict=True):
+                triton.write(out, split * rows + places, places < rows, column, value)
+
+    shape = jax.ShapeDtypeStruct((splits * rows, n), jnp.float32 if splits > 1 else dtype)
+    outs = triton.launch(
+        body,
+        name="product",
+        grid=(*grid, splits),
+        out=[shape] * (len(weights) if splits > 1 else 1),
+        warps=8 if size > 64 else 4,
+        large=size > 32,
+        interpret=interpret,
+    )(x, list(weights), matrices, gather)
+    return gated(*(out.reshape(splits, rows, n).sum(axis=0) for out in outs)).astype(dtype)

@@ -1,0 +1,83 @@
+"""What the Triton kernels share: how they launch, read and write, and widen small floats.
+
+No kernel names an FP8 type. Cards before Ada have none, and MI300's is e4m3fnuz, in which the same
+bits mean half as much and 0x80 is NaN. Codes go through float16's bits instead, on every card.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+type Ref = Any
+
+BLOCKS = 512  # Work is split until there are about this many, a few for each multiprocessor.
+
+
+def tile_size(count: int, most: int) -> int:
+    """A power of two that covers `count` if it may. Tensor cores take no fewer than 16."""
+    return max(16, min(most, pl.next_power_of_2(count)))
+
+
+def _window(ref: Ref, rows: jax.Array, live: jax.Array, columns: jax.Array) -> tuple[Ref, Any]:
+    return ref.at[rows[:, None], columns[None]], live[:, None] & (columns < ref.shape[1])[None]
+
+
+def read(ref: Ref, rows: jax.Array, live: jax.Array, start: Any, width: int) -> jax.Array:
+    """`width` columns of some rows of a matrix. Zero in rows not live, and past its edge."""
+    window, mask = _window(ref, rows, live, start + jnp.arange(width))
+    return pltriton.load(window, mask=mask, other=jnp.zeros((), ref.dtype))
+
+
+def write(ref: Ref, rows: jax.Array, live: jax.Array, start: Any, value: jax.Array) -> None:
+    window, mask = _window(ref, rows, live, start + jnp.arange(value.shape[1]))
+    pltriton.store(window, value.astype(ref.dtype), mask=mask)
+
+
+def interleave(even: jax.Array, odd: jax.Array) -> jax.Array:
+    """Two of [rows, n] -> [rows, 2 n]"""
+    return jnp.stack([even, odd], axis=-1).reshape(len(even), -1)
+
+
+def from_half(bits: jax.Array) -> jax.Array:
+    """The float16 in the low 16 bits of an integer, as float32."""
+    return jax.lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
+
+
+def from_e4m3(signed: jax.Array) -> jax.Array:
+    """The e4m3fn in the high byte of an int16, as float32. NaN comes out as 480."""
+    return from_half(signed >> 1 & ~0x407F) * 256
+
+
+def launch(
+    body: Callable[..., None],
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    out: Any,
+    warps: int,
+    large: bool,
+    interpret: bool,
+) -> Callable[..., Any]:
+    """Every block sees whole arrays. The first axis of `grid` varies fastest.
+
+    `large` tiles get a shorter pipeline, to fit a consumer card's shared memory.
+    """
+    params = pltriton.CompilerParams(num_warps=warps, num_stages=2 if large else None)
+    return pl.pallas_call(
+        body, out_shape=out, grid=grid, name=name, compiler_params=params, interpret=interpret
+    )
+
+
+def try_lowering(platform: str) -> None:
+    """Raises if this JAX can't make a Triton kernel for the current device."""
+
+    def copy(source: Ref, target: Ref) -> None:
+        target[...] = source[...]
+
+    row = jax.ShapeDtypeStruct((32,), jnp.float32)
+    call = launch(copy, name="copy", grid=(1,), out=row, warps=1, large=False, interpret=False)
+    jax.jit(call).trace(row).lower(lowering_platforms=(platform,))
