@@ -10,6 +10,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
+from pallas_kernels import REFERENCE
 from specjax import Engine
 from specjax.engine.core import Job
 
@@ -98,3 +99,13 @@ def assert_idle(engine):
     stats = engine.stats()
     assert (stats.waiting, stats.running) == (0, 0)
     assert stats.free_pages + stats.cached_pages == stats.pages
+
+
+def assert_same_output(engine, results, expected):
+    """Bit for bit, where the engine's kernels promise that."""
+    kernels, config = engine.model.kernels, engine.model.config
+    borrows = config.experts and kernels.sparse_attention is REFERENCE.sparse_attention
+    slack = 0 if kernels.row_invariant and not borrows else 1e-4
+    for ours, theirs in zip(results, expected, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, rtol=0, atol=slack)

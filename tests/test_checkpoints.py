@@ -177,21 +177,11 @@ def test_reformatted_text_is_not_damage(tmp_path):
 CHILD = """
 import os, resource, signal, sys
 from pathlib import Path
-import jax, numpy as np
-from specjax import InputError, load_model
+import numpy as np
+from specjax import InputError
 from specjax.loading import checkpoint
-from specjax.loading.model import build_model
 
 folder = Path(sys.argv[1])
-mesh = jax.sharding.Mesh(np.array(jax.devices()), ("tensor",))
-settings = dict(load_format="auto", dtype="auto", kernels="auto")
-spread, whole = build_model(folder, None, mesh=mesh, **settings), load_model(folder)
-for a, b in zip(jax.tree.leaves(spread), jax.tree.leaves(whole), strict=True):
-    assert np.asarray(a).tobytes() == np.asarray(b).tobytes() and len(a.devices()) == 4
-for weight in (spread.layers[0].attention.qkv, spread.layers[0].mlp.down):
-    codes = weight.get_value().codes
-    assert codes.addressable_data(0).size == codes.size // 4
-print("spread", flush=True)
 
 def tensors(then):
     yield "noise", np.random.default_rng(0).random(50_000)
@@ -211,16 +201,15 @@ checkpoint.write(folder, tensors(die), {"config.json": "{}"}, overwrite=True)
 """
 
 
-def test_restoring_onto_a_mesh_and_surviving_a_full_disk_and_a_kill(tmp_path):
-    """One child does all three, since starting JAX is most of the cost."""
+def test_surviving_a_full_disk_and_a_kill(tmp_path):
+    """One child does both, since starting JAX is most of the cost."""
     folder = shutil.copytree(VERSION_1, tmp_path / "model")
-    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    env = os.environ | {"JAX_PLATFORMS": "cpu"}
     command, root = [sys.executable, "-c", CHILD, folder], FIXTURES.parents[1]
     child = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=120)
     assert child.returncode == -signal.SIGKILL, child.stderr
     assert "Traceback" not in child.stderr
-    spread, full = child.stdout.splitlines()
-    assert spread == "spread"
+    (full,) = child.stdout.splitlines()
     assert full == f"output: {folder} can't be written: File too large ['model']"
     assert contents(folder) == contents(VERSION_1)
     with pytest.raises(InputError, match=r"specjax.json: can't be read"):

@@ -1,4 +1,4 @@
-"""Each family against what transformers computed; see fixtures/make_fixtures.py."""
+"""Each family against what transformers computed; see the scripts in fixtures/."""
 
 import json
 
@@ -14,7 +14,16 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(
-    params=["llama2", "llama3", "qwen2", "qwen3", pytest.param("smollm2", marks=pytest.mark.hub)]
+    params=[
+        "llama2",
+        "llama3",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "deepseek_v3",
+        "deepseek_v32",
+        pytest.param("smollm2", marks=pytest.mark.hub),
+    ]
 )
 def family(request):
     path = SMOLLM2 if request.param == "smollm2" else FIXTURES / request.param
@@ -74,4 +83,6 @@ def test_weights_lie_on_the_mesh_by_their_logical_axes():
     model = load_model(TINY)
     mlp = model.layers[0].mlp
     assert (mlp.up.axes, mlp.down.axes) == (("mlp", "embed"), ("embed", "mlp"))
-    assert mlp.down[...].sharding == jax.NamedSharding(model.mesh, jax.P(None, "tensor"))
+    assert mlp.down[...].sharding == jax.NamedSharding(
+        model.mesh, jax.P(None, ("expert", "tensor"))
+    )

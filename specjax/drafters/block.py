@@ -5,14 +5,13 @@ import jax.numpy as jnp
 
 from pallas_kernels import Branches
 from specjax.drafters.base import CacheLayout, Context, Observed
-from specjax.drafters.learned import LearnedDrafter, past_of, unpad_rows
+from specjax.drafters.learned import LearnedDrafter
 from specjax.drafters.search import Children, Frontier, TreeShape, grow, grow_among, likeliest
 from specjax.drafters.tree import Tree
-from specjax.layers.blocks import Attention
+from specjax.layers.blocks import Attention, pad_rows, unpad_rows
 from specjax.layers.paged import PagedKV
 from specjax.models.block import BlockModel
 from specjax.models.decoder import Decoder
-from specjax.models.drafting import pad_rows
 from specjax.sampling.choose import scale
 
 
@@ -47,7 +46,7 @@ class BlockDrafter(LearnedDrafter[BlockModel]):
             x.attention(self.kernels, projected, cos_sin, None, None)[1] for x in self.model.layers
         ]
         cached = PagedKV(state, context.page_table, observed.start)
-        return cached.write(jnp.stack(kv), observed.count, projected)
+        return cached.write(jnp.stack(kv), observed.count, projected, self.mesh)
 
     def propose(self, state: jax.Array, context: Context) -> Tree:
         anchors = context.tokens_at(context.positions[:, None])
@@ -68,10 +67,10 @@ class BlockDrafter(LearnedDrafter[BlockModel]):
             seen = _recent(cached, config.window) if i in config.sliding_layers else cached
             visible = jnp.tri(size, dtype=bool) | (i not in config.causal_layers)
             branches = Branches(jnp.broadcast_to(visible, (batch, size, size)))
-            return attention(self.kernels, x, cos_sin, past_of(seen, i), branches)[0]
+            return attention(self.kernels, x, cos_sin, seen.past(i), branches)[0]
 
         tokens = pad_rows(self.kernels, self.model.block_tokens(anchors))
-        hidden = self.model(self.kernels, self.model.vocabulary.embed(tokens), attend)
+        hidden = self.model(self.kernels, self.model.vocabulary.embed(self.kernels, tokens), attend)
         levels = slice(size - config.drafts, size - config.drafts + self.shape.steps)
         logits = self.logits(hidden, batch, size)
         return unpad_rows(hidden, batch, size)[:, levels], logits[:, levels]

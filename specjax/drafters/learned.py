@@ -4,13 +4,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pallas_kernels import Past
 from specjax.drafters.base import CacheLayout, Context, Drafter
 from specjax.drafters.search import TreeShape
-from specjax.layers.paged import PagedKV
-from specjax.layers.sharding import sharding_of
+from specjax.layers.blocks import unpad_rows
+from specjax.layers.paged import Pool
 from specjax.models.block import BlockModel
-from specjax.models.decoder import Decoder
+from specjax.models.decoder import Decoder, new_pool
 from specjax.models.shifted import ShiftedModel
 
 
@@ -30,11 +29,10 @@ class LearnedDrafter[Model: (BlockModel, ShiftedModel)](Drafter):
         self.num_nodes, self.max_depth = shape.nodes, shape.steps
         self.feature_layers = model.config.taps
 
-    def new_pool(self, layout: CacheLayout) -> jax.Array:
-        body = self.model.config.body
-        shape = body.layers, layout.pages, 2, body.kv_heads, layout.page_size, body.head_dim
-        sharding = sharding_of(self.mesh, (None, None, None, "heads", None, "head_dim"))
-        return jnp.zeros(shape, self.dtype, device=sharding)
+    def new_pool(self, layout: CacheLayout) -> Pool:
+        return new_pool(
+            self.model.config.body, self.dtype, self.mesh, layout.pages, layout.page_size
+        )
 
     def cos_sin(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         body = self.model.config.body
@@ -61,12 +59,3 @@ class LearnedDrafter[Model: (BlockModel, ShiftedModel)](Drafter):
     def deepest(self, context: Context) -> jax.Array:
         """Past the positions that it was trained for, it drafts nothing."""
         return self.model.config.body.max_positions - context.positions
-
-
-def unpad_rows(x: jax.Array, batch: int, tokens: int) -> jax.Array:
-    """[rows, width] -> [batch, tokens, width]"""
-    return x[: batch * tokens].reshape(batch, tokens, -1)
-
-
-def past_of(cached: PagedKV, layer: int) -> Past:
-    return Past(cached.pool, jnp.array([layer]), cached.page_table, cached.lengths)

@@ -1,4 +1,4 @@
-"""Grows a draft tree level by level. Nothing here sorts: on a GPU a sort costs a whole layer."""
+"""Grows a draft tree level by level."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from specjax.drafters.tree import Tree
+from specjax.layers.paged import KeysValues
+from specjax.layers.ranking import best
 
 _GROUPS = 512
 
@@ -30,18 +32,6 @@ class Frontier:
 
 # Tokens, and for each the log of the belief that it follows its parent: [batch, parents, children].
 type Children = tuple[jax.Array, jax.Array]
-
-
-def best(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """The `k` highest along a short last axis, best first, and their places. NaN counts as -inf."""
-    scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
-    if k == 1:
-        return scores.max(axis=-1, keepdims=True), scores.argmax(axis=-1, keepdims=True)
-    index = jnp.arange(scores.shape[-1])
-    mine, other = scores[..., None], scores[..., None, :]
-    rank = jnp.sum((other > mine) | ((other == mine) & (index < index[:, None])), axis=-1)
-    chosen = rank[..., None, :] == jnp.arange(min(k, len(index)))[:, None]
-    return jnp.where(chosen, other, 0).sum(axis=-1), jnp.where(chosen, index, 0).sum(axis=-1)
 
 
 def likeliest(logits: jax.Array, k: int) -> Children:
@@ -118,6 +108,6 @@ def grow_among(shape: TreeShape, tokens: jax.Array, beliefs: jax.Array, deepest:
     return dataclasses.replace(tree, tokens=found)
 
 
-def append_keys(earlier: jax.Array | None, kv: jax.Array) -> jax.Array:
-    """Both are [layers, batch, 2, kv_heads, nodes, head_dim]."""
-    return kv if earlier is None else jnp.concatenate([earlier, kv], axis=4)
+def append_keys(earlier: KeysValues | None, kv: KeysValues) -> KeysValues:
+    """Both are as in `Activations`."""
+    return kv if earlier is None else jax.tree.map(lambda *x: jnp.concatenate(x, 4), earlier, kv)

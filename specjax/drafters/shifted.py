@@ -6,25 +6,23 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pallas_kernels import Branches
 from specjax.drafters.base import CacheLayout, Context, Observed
-from specjax.drafters.learned import LearnedDrafter, past_of, unpad_rows
+from specjax.drafters.learned import LearnedDrafter
 from specjax.drafters.search import Children, Frontier, TreeShape, append_keys, grow, likeliest
 from specjax.drafters.tree import Tree
-from specjax.layers.blocks import Attention
-from specjax.layers.paged import PagedKV
+from specjax.layers.blocks import Attention, pad_rows, unpad_rows
+from specjax.layers.paged import KeysValues, PagedKV, Pool, branches_of, stack_layers
 from specjax.models.decoder import Decoder
-from specjax.models.drafting import pad_rows
 from specjax.models.shifted import ShiftedModel
 from specjax.sampling.choose import scale
 
-type _Carry = tuple[jax.Array, jax.Array | None]  # The frontier's states, and the tree's keys.
+type _Carry = tuple[jax.Array, KeysValues | None]  # The frontier's states, and the tree's keys.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _State:
-    pool: jax.Array  # As long as the target's. Its last entry holds the root's token.
+    pool: Pool  # As long as the target's. Its last entry holds the root's token.
     root: jax.Array  # [slots, 2, width]: that entry's input to the head, and its state
 
 
@@ -59,7 +57,8 @@ class ShiftedDrafter(LearnedDrafter[ShiftedModel]):
         root = both[jnp.arange(len(live)), jnp.maximum(observed.count - 1, 0)]
         slots = jnp.where(live, context.slots, len(state.root))
         return _State(
-            cached.write(kv, observed.count, root), state.root.at[slots].set(root, mode="drop")
+            cached.write(kv, observed.count, root, self.mesh),
+            state.root.at[slots].set(root, mode="drop"),
         )
 
     def propose(self, state: _State, context: Context) -> Tree:
@@ -89,8 +88,8 @@ class ShiftedDrafter(LearnedDrafter[ShiftedModel]):
         states: jax.Array,
         cached: PagedKV,
         visible: jax.Array | None = None,
-        earlier: jax.Array | None = None,
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        earlier: KeysValues | None = None,
+    ) -> tuple[jax.Array, jax.Array, KeysValues]:
         """The head's inputs and the next states, as padded rows like `states`, and the new keys.
 
         The other arguments are those of `Decoder.forward`.
@@ -100,14 +99,12 @@ class ShiftedDrafter(LearnedDrafter[ShiftedModel]):
         cos_sin, kvs = self.cos_sin(positions), []
 
         def attend(i: int, attention: Attention, x: jax.Array) -> jax.Array:
-            branches = None
-            if visible is not None:
-                branches = Branches(visible, None if earlier is None else earlier[i])
-            x, kv = attention(self.kernels, x, cos_sin, past_of(cached, i), branches)
+            branches = branches_of(visible, earlier, i)
+            x, kv = attention(self.kernels, x, cos_sin, cached.past(i), branches)
             kvs.append(kv)
             return x
 
-        embedded = self.model.vocabulary.embed(pad_rows(self.kernels, tokens))
+        embedded = self.model.vocabulary.embed(self.kernels, pad_rows(self.kernels, tokens))
         if self.model.config.blank_first_token:
             embedded = jnp.where(pad_rows(self.kernels, positions)[:, None] == 0, 0, embedded)
-        return *self.model(self.kernels, embedded, states, attend), jnp.stack(kvs)
+        return *self.model(self.kernels, embedded, states, attend, tokens.size), stack_layers(kvs)

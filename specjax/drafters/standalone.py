@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from specjax.drafters.base import CacheLayout, Context, Drafter, Observed
 from specjax.drafters.search import Children, Frontier, TreeShape, append_keys, grow, likeliest
 from specjax.drafters.tree import Tree
-from specjax.layers.paged import PagedKV
+from specjax.layers.paged import KeysValues, PagedKV, Pool
 from specjax.models.decoder import Decoder
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _State:
-    pool: jax.Array  # Paged like the target's, and one token ahead of it: it includes the root.
+    pool: Pool  # Paged like the target's, and one token ahead of it: it includes the root.
     root_hidden: jax.Array  # [slots, width]
 
 
@@ -41,7 +41,7 @@ class StandaloneDrafter(Drafter):
         root = out.hidden[jnp.arange(len(live)), observed.count]
         slots = jnp.where(live, context.slots, len(state.root_hidden))
         return _State(
-            cached.write(out.kv, jnp.where(live, observed.count + 1, 0), root),
+            cached.write(out.kv, jnp.where(live, observed.count + 1, 0), root, self.model.mesh),
             state.root_hidden.at[slots].set(root, mode="drop"),
         )
 
@@ -53,7 +53,7 @@ class StandaloneDrafter(Drafter):
             logits = self.model.logits(hidden)[..., : config.token_count]
             return likeliest(context.perturb(logits, depth), self.top_k)
 
-        def extend(earlier: jax.Array | None, nodes: Frontier) -> tuple[jax.Array | None, Children]:
+        def extend(earlier: KeysValues | None, nodes: Frontier) -> tuple[KeysValues, Children]:
             out = self.model.forward(nodes.tokens, cached, nodes.visible, earlier)
             return append_keys(earlier, out.kv), children(out.hidden, nodes.depth + 1)
 

@@ -24,6 +24,7 @@ from specjax.engine.runner import Runner
 from specjax.engine.streams import AsyncStream, Prepared, Stream
 from specjax.errors import InputError
 from specjax.loading.drafter import build_drafter
+from specjax.loading.mesh import make_mesh
 from specjax.loading.model import build_model
 from specjax.loading.options import EngineOptions
 from specjax.loading.source import locate
@@ -50,6 +51,8 @@ _BAKED_INTO_THE_MODEL = (
     "kernels",
     "quantization",
     "kv_cache_dtype",
+    "tp_size",
+    "ep_size",
 )
 
 
@@ -82,6 +85,7 @@ class Engine:
     ) -> None:
         settings = EngineOptions.from_keywords(model_path=model_path, **options)
         use_persistent_cache()
+        mesh = make_mesh(settings.tp_size, settings.ep_size)
         folder = locate(settings.model_path, weights=settings.load_format != "dummy")
         tokenizer = choose_tokenizer(folder, settings.tokenizer_path, settings.chat_template)
         model = build_model(
@@ -94,6 +98,7 @@ class Engine:
             page_size=settings.page_size,
             quantization=settings.quantization,
             kv_cache_dtype=settings.kv_cache_dtype,
+            mesh=mesh,
         )
         self._start(settings, model, tokenizer, drafter)
 

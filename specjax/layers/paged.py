@@ -2,12 +2,38 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.sharding import Mesh, PartitionSpec
 
+from pallas_kernels import Branches, Past
 from pallas_kernels.attention.inputs import to_pool
+from specjax.layers.parallel import EVERYWHERE, on_devices
+from specjax.layers.sharding import spec_of
+
+# [layers, pages, 2, kv_heads, page_size, head_dim]. Latent attention has 1 in place of the 2 and
+# of the heads, and with an indexer the pool is a pair of such arrays.
+type Pool = Any
+# Like a pool, with the batch in place of the pages and new tokens in place of a page's.
+type KeysValues = Any
+
+
+def pool_spec(shape: tuple[int, ...]) -> PartitionSpec:
+    """Devices share out the KV heads. A latent pool has one, which they all hold."""
+    return spec_of((None, None, None, "heads")) if shape[3] > 1 else EVERYWHERE
+
+
+def stack_layers(kvs: list[KeysValues]) -> KeysValues:
+    return jax.tree.map(lambda *x: jnp.stack(x), *kvs)
+
+
+def branches_of(
+    visible: jax.Array | None, earlier: KeysValues | None, layer: int
+) -> Branches | None:
+    return None if visible is None else Branches(visible, jax.tree.map(lambda x: x[layer], earlier))
 
 
 @jax.tree_util.register_dataclass
@@ -15,27 +41,44 @@ from pallas_kernels.attention.inputs import to_pool
 class PagedKV:
     """A pool, as a batch of requests sees it."""
 
-    pool: jax.Array  # [layers, pages, 2, kv_heads, page_size, head_dim]
+    pool: Pool
     page_table: jax.Array  # int32 [batch, pages a request]
     lengths: jax.Array  # int32 [batch]
 
-    def write(self, kv: jax.Array, counts: jax.Array, hidden: jax.Array) -> jax.Array:
+    def past(self, layer: int) -> Past:
+        return Past(self.pool, jnp.array([layer]), self.page_table, self.lengths)
+
+    def write(
+        self, kv: KeysValues, counts: jax.Array, hidden: jax.Array, mesh: Mesh | None = None
+    ) -> Pool:
         """Returns the pool with the first counts[b] tokens of `kv` appended to each request.
 
-        kv is [layers, batch, 2, kv_heads, tokens, head_dim]. Other tokens are written nowhere.
-        `hidden` is the output of the pass that made `kv`.
+        Other tokens are written nowhere. `hidden` is the output of the pass that made `kv`, and
+        `mesh` its model's.
         """
         # Always adds zero, but orders the write after the last layer's read. Without that order
         # XLA copies the whole pool.
         counts += hidden.ravel()[0] * 0 > 1
-        _, pages, _, kv_heads, page_size, head_dim = self.pool.shape
-        rows = math.prod(self.pool.shape[:-1])
-        layer, request, which, head, token = jnp.indices(kv.shape[:-1], sparse=True)
-        position = self.lengths[request] + token
-        page = layer * pages + self.page_table[request, position // page_size]
-        row = ((page * 2 + which) * kv_heads + head) * page_size + position % page_size
-        # One flat index: XLA would transpose the whole pool to scatter along several axes.
-        row = jnp.where(token < counts[request], row, rows)
-        flat = self.pool.reshape(rows, head_dim).at[row].set(to_pool(kv, self.pool), mode="drop")
-        # With a single KV head XLA may pick another layout here, and then copy the pool back.
-        return with_layout_constraint(flat.reshape(self.pool.shape), Layout(tuple(range(6))))
+
+        def write(pool: jax.Array, kv: jax.Array) -> jax.Array:
+            spec = pool_spec(pool.shape)
+            each = on_devices(mesh, _write, (spec, spec, *[EVERYWHERE] * 3), spec)
+            return each(pool, kv, self.page_table, self.lengths, counts)
+
+        return jax.tree.map(write, self.pool, kv)
+
+
+def _write(
+    pool: jax.Array, kv: jax.Array, page_table: jax.Array, lengths: jax.Array, counts: jax.Array
+) -> jax.Array:
+    _, pages, kinds, kv_heads, page_size, head_dim = pool.shape
+    rows = math.prod(pool.shape[:-1])
+    layer, request, which, head, token = jnp.indices(kv.shape[:-1], sparse=True)
+    position = lengths[request] + token
+    page = layer * pages + page_table[request, position // page_size]
+    row = ((page * kinds + which) * kv_heads + head) * page_size + position % page_size
+    # One flat index: XLA would transpose the whole pool to scatter along several axes.
+    row = jnp.where(token < counts[request], row, rows)
+    flat = pool.reshape(rows, head_dim).at[row].set(to_pool(kv, pool), mode="drop")
+    # With a single KV head XLA may pick another layout here, and then copy the pool back.
+    return with_layout_constraint(flat.reshape(pool.shape), Layout(tuple(range(6))))

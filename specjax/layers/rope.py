@@ -10,6 +10,11 @@ import numpy as np
 KINDS = ("default", "linear", "llama3", "yarn")
 
 
+def yarn_growth(factor: float, strength: float) -> float:
+    """What YaRN multiplies queries and keys by, when it stretches positions by `factor`."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Rope:
     kind: str = "default"

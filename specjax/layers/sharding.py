@@ -1,6 +1,8 @@
 """Weights name their axes. One table says which of them are spread over the mesh."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,23 +10,51 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-MESH_AXIS = {
-    "heads": "tensor",
-    "mlp": "tensor",
-    "vocab": "tensor",
-    "embed": None,
-    "head_dim": None,
-    "key_value": None,
-    None: None,
+# Experts are dealt out along the first, and each is cut along the second. All else uses both.
+RANKS = "expert", "tensor"
+
+MESH_AXES: Mapping[str | None, tuple[str, ...]] = {
+    "heads": RANKS,
+    "mlp": RANKS,
+    "vocab": RANKS,
+    "experts": ("expert",),
+    "expert_mlp": ("tensor",),
+    "tokens": (),  # The vocabulary, in a table that is too narrow to be worth cutting.
+    "scores": (),  # Outputs that are ranked, so their matrix is never quantized.
+    "embed": (),
+    "latent": (),
+    "head_dim": (),
+    "key_value": (),
+    None: (),
 }
 
 
+def mesh_of(devices: Sequence[Any], expert_ranks: int = 1) -> Mesh:
+    return Mesh(np.array(devices).reshape(expert_ranks, -1), RANKS)
+
+
 def single_device_mesh() -> Mesh:
-    return Mesh(np.array(jax.local_devices()[:1]), ("tensor",))
+    return mesh_of(jax.local_devices()[:1])
+
+
+def spec_of(axes: Sequence[str | None]) -> PartitionSpec:
+    return PartitionSpec(*(MESH_AXES[axis] or None for axis in axes))
 
 
 def sharding_of(mesh: Mesh, axes: Sequence[str | None]) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(*(MESH_AXIS[axis] for axis in axes)))
+    return NamedSharding(mesh, spec_of(axes))
+
+
+def parts_along(mesh_shape: Mapping[str, int], axis: str | None) -> int:
+    return math.prod(mesh_shape[name] for name in MESH_AXES[axis])
+
+
+def packed_spec(axes: Sequence[str | None]) -> PartitionSpec:
+    """For the arrays of a quantized weight, whose layout only the kernels know.
+
+    Each device's part is a whole quantized matrix, and the parts lie one below the other.
+    """
+    return PartitionSpec(RANKS) if any(MESH_AXES[axis] for axis in axes) else PartitionSpec()
 
 
 def weight(dtype: DTypeLike, **axes: int) -> nnx.Param:

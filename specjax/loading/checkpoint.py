@@ -195,6 +195,7 @@ def open_checkpoint(folder: Path) -> Tensors:
             tuple(entry["shape"]),
             entry["type"],
             functools.partial(parts[entry["part"]].read, name, entry),
+            entry.get("group"),
         )
         for name, entry in manifest["tensors"].items()
     }

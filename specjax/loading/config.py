@@ -1,14 +1,15 @@
 """Reads a Hugging Face config, in its older and newer spellings."""
 
 import contextlib
+import functools
 import logging
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from specjax.errors import InputError, check_bool, check_choice, check_int, check_number
 from specjax.layers import rope
+from specjax.loading.layer_configs import Settings, deepseek_experts, qwen_experts, read_latent
 from specjax.loading.source import read_json
 from specjax.models.config import ModelConfig
 
@@ -18,7 +19,10 @@ _FAMILIES = {
     "LlamaForCausalLM": "llama",
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
     "MiMoForCausalLM": "mimo",
+    "DeepseekV3ForCausalLM": "deepseek_v3",
+    "DeepseekV32ForCausalLM": "deepseek_v32",
 }
 
 
@@ -31,7 +35,7 @@ def _family(raw: Mapping[str, Any]) -> str:
     named = raw.get("architectures") or raw.get("model_type")
     name = named[0] if isinstance(named, list) else named
     for architecture, family in _FAMILIES.items():
-        if name in (architecture, family):
+        if name in (architecture, f"{architecture}NextN", family):
             return family
     raise InputError("architectures", f"{name!r} is not supported; use {', '.join(_FAMILIES)}")
 
@@ -83,9 +87,7 @@ def _rope(raw: Mapping[str, Any], max_positions: int) -> rope.Rope:
         slow, fast = number("low_freq_factor"), number("high_freq_factor")
         return rope.Rope(kind, theta, factor, original, slow, fast)
 
-    def growth(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
+    growth = functools.partial(rope.yarn_growth, factor)
     magnitude = growth(1)
     if given.get("mscale") and given.get("mscale_all_dim"):
         magnitude = growth(number("mscale")) / growth(number("mscale_all_dim"))
@@ -128,42 +130,45 @@ def parse_config(
 ) -> ModelConfig:
     """Parses the settings of a model in `folder`, or of a drafter's layers.
 
-    `family` is llama, qwen2, qwen3 or mimo. By default the settings name it.
+    `family` is a `model_type`. By default the settings name it.
     """
     raw = _present(_older_spelling(raw))
     family = family or _family(raw)
     _refuse_unsupported(raw)
-
-    def size(key: str, default: int | None = None) -> int:
-        if key not in raw and default is None:
-            raise InputError(key, f"is missing from {folder / 'config.json'}")
-        return check_int(key, raw.get(key, default), 1)
-
+    settings = Settings(raw, folder)
+    size = settings.size
     width, heads, vocab = size("hidden_size"), size("num_attention_heads"), size("vocab_size")
-    kv_heads = size("num_key_value_heads", heads)
+    is_deepseek, layers = family.startswith("deepseek"), size("num_hidden_layers")
+    kv_heads = 1 if is_deepseek else size("num_key_value_heads", heads)
     if heads % kv_heads:
         raise InputError("num_key_value_heads", f"{kv_heads} doesn't divide {heads} heads")
     positions = size("max_position_embeddings", 2048 if family == "llama" else 32768)
     rotary = _rope(raw, positions)
     if rotary.kind == "yarn":  # YaRN is switched on without touching max_position_embeddings.
         positions = max(positions, int(rotary.original_positions * rotary.factor))
-    bias = check_bool("attention_bias", raw.get("attention_bias", False))
+    bias = settings.flag("attention_bias")
     eos = _eos_ids(raw, read_json(folder / "generation_config.json"))
+    latent = read_latent(settings, rotary, family == "deepseek_v32") if is_deepseek else None
+    experts = {"qwen3_moe": qwen_experts}.get(family, deepseek_experts if is_deepseek else None)
+    usual_head_dim = 128 if family == "qwen3" else width // heads
     return ModelConfig(
-        layers=size("num_hidden_layers"),
+        layers=layers,
         width=width,
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=size("head_dim", 128 if family == "qwen3" else width // heads),
+        head_dim=latent.rope_dim if latent else size("head_dim", usual_head_dim),
         mlp_width=size("intermediate_size"),
         vocab_size=vocab,
         token_count=min(vocab, tokenizer_size or vocab),
         max_positions=positions,
         norm_eps=check_number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1),
         rope=rotary,
-        tied_embeddings=check_bool("tie_word_embeddings", raw.get("tie_word_embeddings", False)),
+        tied_embeddings=settings.flag("tie_word_embeddings"),
         qkv_bias=bias or family in ("qwen2", "mimo"),
         out_bias=bias and family not in ("qwen2", "mimo"),
-        head_norm=family == "qwen3",
+        head_norm=family.startswith("qwen3"),
         eos_token_ids=tuple(i for i in eos if 0 <= i < vocab),
+        mtp_layers=size("num_nextn_predict_layers", 0, low=0),
+        latent=latent,
+        experts=experts(settings, layers) if experts else None,
     )

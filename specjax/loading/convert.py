@@ -11,10 +11,10 @@ from specjax.errors import InputError, check_choice
 from specjax.layers.sharding import single_device_mesh
 from specjax.loading import checkpoint, weights
 from specjax.loading.config import read_config
-from specjax.loading.model import HEAD, SPARE, decoder_names, settle_head
+from specjax.loading.model import settle_head, spare_tensors
+from specjax.loading.names import HEAD, decoder_names
 from specjax.loading.quantize import (
     QUANTIZATIONS,
-    can_quantize,
     quantize_checked,
     requantize_to_ue8m0,
     still_to_apply,
@@ -49,15 +49,15 @@ def convert(
     if model.head is None:
         tensors.pop(HEAD, None)
     names = decoder_names(config.layers)
-    weights.check(model, tensors, names, config=config, where=str(folder), spare=SPARE)
+    spare = spare_tensors(config)
+    blanks = weights.check(model, tensors, names, config=config, where=str(folder), spare=spare)
     scheme = still_to_apply(quantization, schemes_in(tensors))
     if ue8m0_scales and "fp8" not in {scheme, *schemes_in(tensors)}:
         raise InputError("ue8m0_scales", "needs an FP8 checkpoint, or --quantization fp8")
 
     def converted(name: str) -> Any:
         value = tensors[name].read()
-        is_product = name.startswith("model.layers.") and name.endswith(".weight")
-        if scheme and is_product and can_quantize(value.shape, scheme):
+        if scheme and name in blanks and blanks[name].takes(scheme):
             value = quantize_checked(name, jnp.asarray(value), scheme)
         if ue8m0_scales and isinstance(value, Quantized) and value.kind == "fp8":
             value = requantize_to_ue8m0(value)

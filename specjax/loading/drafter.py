@@ -24,7 +24,8 @@ from specjax.loading.drafter_config import (
 )
 from specjax.loading.drafter_names import MIMO_PREFIX
 from specjax.loading.drafter_weights import load_network, pad_markov_rank, read_token_ids
-from specjax.loading.model import EMBEDDING, build_model
+from specjax.loading.model import build_model
+from specjax.loading.names import EMBEDDING
 from specjax.loading.options import EngineOptions
 from specjax.loading.source import locate, parse_object, read_json
 from specjax.loading.stored import Tensors
@@ -89,12 +90,17 @@ class _Builder:
 
     def own_head(self) -> Drafter | None:
         folder = locate(self.options.model_path, weights=not self.dummy)
-        settings = {**read_json(folder / "config.json"), **self.overrides}
-        if not settings.get("num_nextn_predict_layers"):
+        if not self.target.config.mtp_layers:
             return None
+        settings = {**read_json(folder / "config.json"), **self.overrides}
         tensors = None if self.dummy else open_tensors(folder)
+        usual = (
+            f"model.layers.{self.target.config.layers}."
+            if self.target.config.latent
+            else MIMO_PREFIX
+        )
         # Tools that quantize or fine-tune often drop the head, and leave the setting.
-        if not (prefix := MIMO_PREFIX if tensors is None else mtp_prefix(tensors)):
+        if not (prefix := usual if tensors is None else mtp_prefix(tensors)):
             return None
         config = mtp_config(self.target.config, prefix, settings)
         return self.learned(config, tensors, folder, prefix)
@@ -156,6 +162,8 @@ class _Builder:
             kernels=options.kernels,
             page_size=options.page_size,
             kv_cache_dtype=options.kv_cache_dtype,
+            mesh=target.mesh,
+            is_draft=True,
         )
         ours, theirs = model.config, target.config
         if not (own and tokenizer) and ours.vocab_size < theirs.token_count:

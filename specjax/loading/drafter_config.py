@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from specjax.drafters import MAX_NODES
-from specjax.errors import InputError, check_bool, check_choice, check_int
+from specjax.errors import InputError, check_choice, check_int
 from specjax.loading.config import parse_config
 from specjax.loading.drafter_names import MIMO_PREFIX
+from specjax.loading.layer_configs import Settings
 from specjax.models.block import BlockConfig
 from specjax.models.config import ModelConfig
 from specjax.models.shifted import ShiftedConfig
@@ -19,6 +20,7 @@ _ARCHITECTURES = {
     "LlamaForCausalLMEagle3": "EAGLE3",
     "Eagle3LlamaForCausalLM": "EAGLE3",
     "Qwen3Eagle3Model": "EAGLE3",
+    "DeepseekV3ForCausalLMNextN": "NEXTN",
     "DFlashDraftModel": "DFLASH",
     "DSparkDraftModel": "DSPARK",
     "Qwen3DSparkModel": "DSPARK",
@@ -76,9 +78,10 @@ def mtp_config(body: ModelConfig, prefix: str, settings: Mapping[str, Any]) -> S
     """`body` is the config of the model that the head belongs to."""
     mimo, inputs = prefix == MIMO_PREFIX, ("after_norm", "before_norm")
     reads = check_choice("mtp_input", settings.get("mtp_input", inputs[mimo]), inputs)
+    experts = body.experts and dataclasses.replace(body.experts, dense_layers=())
     return ShiftedConfig(
         kind="mtp",
-        body=dataclasses.replace(body, layers=1, fp8_cache=False),
+        body=dataclasses.replace(body, layers=1, fp8_cache=False, experts=experts),
         taps=(body.layers,),
         target_width=body.width,
         state_first=mimo,
@@ -100,7 +103,7 @@ class DraftCheckpoint:
             if self.settings.get(key, neutral) != neutral:
                 raise InputError(key, "this drafter setting is not supported")
         if "num_target_layers" in self.settings:
-            self._check_fits("layers", self._size("num_target_layers"), self.target.layers)
+            self._check_fits("layers", self._read.size("num_target_layers"), self.target.layers)
         readers = {"EAGLE": self._eagle, "EAGLE3": self._eagle3, "NEXTN": self._mtp}
         return readers.get(kind, self._block)()
 
@@ -115,13 +118,9 @@ class DraftCheckpoint:
     def _is_speculators(self) -> bool:
         return "speculators_model_type" in self.settings
 
-    def _size(self, key: str, default: int | None = None, low: int = 1, high: int = 2**31) -> int:
-        if key not in self.settings and default is None:
-            raise InputError(key, f"is missing from {self.folder / 'config.json'}")
-        return check_int(key, self.settings.get(key, default), low, high)
-
-    def _flag(self, key: str, default: bool = False) -> bool:
-        return check_bool(key, self.settings.get(key, default))
+    @property
+    def _read(self) -> Settings:
+        return Settings(self.settings, self.folder)
 
     def _check_fits(self, what: str, expected: int, found: int) -> None:
         if expected != found:
@@ -138,14 +137,14 @@ class DraftCheckpoint:
         if "rope_parameters" in overrides:
             settings["rope_scaling"] = None
         body = parse_config(settings | overrides, self.folder, None, family)
-        width = self._size("target_hidden_size", body.width)
+        width = self._read.size("target_hidden_size", body.width)
         self._check_fits("hidden features", width, self.target.width)
         self._check_fits("tokens in its vocabulary", body.vocab_size, self.target.vocab_size)
         return dataclasses.replace(body, token_count=self.target.token_count)
 
     def _common(self, body: ModelConfig, taps: tuple[int, ...]) -> dict[str, Any]:
         """The fields of `DraftConfig`."""
-        head_size = self._size("draft_vocab_size", body.vocab_size, high=body.vocab_size)
+        head_size = self._read.size("draft_vocab_size", body.vocab_size, high=body.vocab_size)
         reduced, narrower = head_size < body.vocab_size, body.width != self.target.width
         return {
             "body": body,
@@ -176,10 +175,10 @@ class DraftCheckpoint:
         qwen2 = self.settings["model_type"] == "qwen2"
         body = dataclasses.replace(
             self._body("llama", attention_bias=False, target_hidden_size=None),
-            qkv_bias=self._flag("qkv_bias", qwen2),
+            qkv_bias=self._read.flag("qkv_bias", qwen2),
         )
         common = self._common(body, (self.target.layers,))
-        return ShiftedConfig(kind="eagle", fc_bias=self._flag("bias", True), **common)
+        return ShiftedConfig(kind="eagle", fc_bias=self._read.flag("bias", True), **common)
 
     def _eagle3(self) -> ShiftedConfig:
         layers, deepspec = self.target.layers, _architecture(self.settings) == "Qwen3Eagle3Model"
@@ -190,14 +189,14 @@ class DraftCheckpoint:
             body = self._body("llama" if self.settings["model_type"] == "llama" else "qwen3")
         keys = "eagle_aux_hidden_state_layer_ids", "target_layer_ids"
         taps = self._taps(*keys, default=(2, layers // 2, layers - 3))
-        each, joined = self._flag("fc_norm"), self._flag("norm_before_fc")
+        each, joined = self._read.flag("fc_norm"), self._read.flag("norm_before_fc")
         return ShiftedConfig(
             kind="eagle3",
             tap_norm="each" if each else "joined" if joined else "none",
-            normed_residual=self._flag("norm_before_residual"),
+            normed_residual=self._read.flag("norm_before_residual"),
             # One key has two meanings.
-            final_norm=not original or self._flag("norm_output", True),
-            normed_state=not original and self._flag("norm_output"),
+            final_norm=not original or self._read.flag("norm_output", True),
+            normed_state=not original and self._read.flag("norm_output"),
             **self._common(body, taps),
         )
 
@@ -210,29 +209,29 @@ class DraftCheckpoint:
         dspark = "DSpark" in _architecture(settings) or named_kind(settings) == "DSPARK"
         check_choice("projector_type", settings.get("projector_type", "dspark"), ["dspark"])
         usual_heads = dspark and self._is_speculators
-        if rank := self._size("markov_rank", 256 * usual_heads, low=0):
+        if rank := self._read.size("markov_rank", 256 * usual_heads, low=0):
             head_type = settings.get("markov_head_type", "vanilla")
             check_choice("markov_head_type", head_type, ["vanilla"])
         trained = usual_heads or bool(settings.get("confidence_head_alpha"))
-        confidence = self._flag("enable_confidence_head", trained)
+        confidence = self._read.flag("enable_confidence_head", trained)
         kinds = settings.get("layer_types", [])
         if not isinstance(kinds, list):
             raise InputError("layer_types", f"must be a list, not {kinds!r}")
         sliding = tuple(i for i, kind in enumerate(kinds) if kind == "sliding_attention")
-        causal = () if self._flag("sliding_window_non_causal") else sliding
+        causal = () if self._read.flag("sliding_window_non_causal") else sliding
         if "is_causal" in settings:
-            causal = tuple(range(body.layers)) if self._flag("is_causal") else ()
-        anchor_predicts = self._flag("sample_from_anchor", dspark)
+            causal = tuple(range(body.layers)) if self._read.flag("is_causal") else ()
+        anchor_predicts = self._read.flag("sample_from_anchor", dspark)
         return BlockConfig(
-            block_size=self._size("block_size", low=2 - anchor_predicts, high=MAX_NODES),
-            mask_token=self._size("mask_token_id", low=0, high=body.vocab_size - 1),
+            block_size=self._read.size("block_size", low=2 - anchor_predicts, high=MAX_NODES),
+            mask_token=self._read.size("mask_token_id", low=0, high=body.vocab_size - 1),
             anchor_predicts=anchor_predicts,
             causal_layers=causal,
             sliding_layers=sliding,
-            window=self._size("sliding_window", body.max_positions) if sliding else 0,
+            window=self._read.size("sliding_window", body.max_positions) if sliding else 0,
             markov_rank=rank,
             confidence=confidence,
             confidence_reads_markov=rank > 0
-            and self._flag("confidence_head_with_markov", usual_heads),
+            and self._read.flag("confidence_head_with_markov", usual_heads),
             **self._common(body, self._taps("target_layer_ids", "aux_hidden_state_layer_ids")),
         )

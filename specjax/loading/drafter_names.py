@@ -2,7 +2,7 @@
 
 from flax import nnx
 
-from specjax.loading.weights import layer_names
+from specjax.loading.names import layer_names
 from specjax.models.block import BlockModel
 from specjax.models.shifted import ShiftedModel
 

@@ -39,7 +39,7 @@ def load_network(
         else ShiftedModel(config, target.dtype)
     )
     if tensors is None:
-        weights.fill_randomly(model, like=target, seed=2**20)
+        weights.fill_randomly(model, config=config.body, like=target, seed=2**20)
     else:
         _fill(model, tensors, target, where, first_layer)
         _drop_copies(model.vocabulary, target)

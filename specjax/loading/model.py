@@ -12,17 +12,20 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import pallas_kernels
-from specjax.errors import InputError, check_choice
+from specjax.errors import InputError, check_choice, check_int
 from specjax.layers.sharding import single_device_mesh, weight
 from specjax.loading import weights
 from specjax.loading.checkpoint import is_checkpoint
 from specjax.loading.config import read_config
 from specjax.loading.declared import read_declared
+from specjax.loading.mesh import make_mesh
+from specjax.loading.names import EMBEDDING, HEAD, decoder_names
 from specjax.loading.quantize import QUANTIZATIONS, still_to_apply
 from specjax.loading.source import locate, parse_object
 from specjax.loading.stored import Tensors, schemes_in
 from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import Tokenizer, read_tokenizer
+from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
@@ -32,9 +35,11 @@ LOAD_FORMATS = ("auto", "safetensors", "dummy")
 KV_CACHE_DTYPES = ("auto", "fp8_e4m3", "fp8", "bf16", "bfloat16")
 DEFAULT_PAGE_SIZE = 64
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Some checkpoints store a tied head a second time. MiMo's draft layers are for its drafter.
-SPARE = (HEAD, "model.mtp_layers.*")
+
+def spare_tensors(config: ModelConfig) -> tuple[str, ...]:
+    """Some checkpoints store a tied head a second time. MTP layers are for the drafter."""
+    heads = (f"model.layers.{config.layers + i}.*" for i in range(config.mtp_layers))
+    return HEAD, "model.mtp_layers.*", *heads
 
 
 def empty_model(
@@ -47,13 +52,16 @@ def empty_model(
     page_size: int = DEFAULT_PAGE_SIZE,
     kv_cache_dtype: str = "auto",
     mesh: Mesh | None = None,
+    is_draft: bool = False,
 ) -> Decoder:
     """The model, before its weights are loaded."""
     if isinstance(overrides, str):
         overrides = parse_object("json_model_override_args", overrides)
     config = read_config(folder, overrides or {}, tokenizer.size if tokenizer else None)
     mesh = mesh or single_device_mesh()
-    device = mesh.devices.flat[0]
+    if mesh.shape["expert"] > 1 and not (config.experts or is_draft):
+        raise InputError("ep_size", "must be 1, since this model has no experts")
+    device = mesh.local_devices[0]
     likely = "bfloat16" if dtype == "auto" else dtype
     if isinstance(kernels, str):
         try:
@@ -70,13 +78,6 @@ def empty_model(
         "Running in %s on %s, with the %s kernels.", dtype, device.device_kind, kernels.name
     )
     return Decoder(config, dtype, kernels, mesh)
-
-
-def decoder_names(layers: int) -> dict[str, str]:
-    names = {"embedding": EMBEDDING, "norm.scale": "model.norm.weight", "head": HEAD}
-    for i in range(layers):
-        names |= weights.layer_names(f"layers.{i}.", f"model.layers.{i}.")
-    return names
 
 
 def _has_own_head(tensors: Tensors) -> bool:
@@ -119,7 +120,8 @@ def build_model(
     """`empty_model`, filled."""
     model = empty_model(folder, tokenizer, **settings)
     if load_format == "dummy":
-        weights.fill_randomly(model, like=model, quantization=_dummy_scheme(folder, quantization))
+        scheme = _dummy_scheme(folder, quantization)
+        weights.fill_randomly(model, config=model.config, like=model, quantization=scheme)
         return model
     tensors = open_tensors(folder)
     settle_head(model, tensors)
@@ -130,7 +132,7 @@ def build_model(
         config=model.config,
         like=model,
         where=str(folder),
-        spare=SPARE,
+        spare=spare_tensors(model.config),
         quantization=quantization,
     )
     return model
@@ -145,6 +147,8 @@ def load_model(
     json_model_override_args: str | Mapping[str, Any] | None = None,
     quantization: str | None = None,
     kv_cache_dtype: str = "auto",
+    tp_size: int = 1,
+    ep_size: int = 1,
 ) -> Decoder:
     """Loads a model from a folder or the Hugging Face Hub. The options are those of `Engine`."""
     dtype = check_choice("dtype", dtype, DTYPES)
@@ -152,6 +156,7 @@ def load_model(
     kv_cache_dtype = check_choice("kv_cache_dtype", kv_cache_dtype, KV_CACHE_DTYPES)
     if quantization is not None:
         quantization = check_choice("quantization", quantization, QUANTIZATIONS)
+    mesh = make_mesh(check_int("tp_size", tp_size, 1), check_int("ep_size", ep_size, 1))
     folder = locate(model_path, weights=load_format != "dummy")
     return build_model(
         folder,
@@ -162,4 +167,5 @@ def load_model(
         overrides=json_model_override_args,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
+        mesh=mesh,
     )

@@ -103,8 +103,8 @@ class EngineOptions:
         f"quantize the weights while loading: {', '.join(QUANTIZATIONS)}",
     )
     kv_cache_dtype: str = _choice(KV_CACHE_DTYPES, "the type of cached keys and values")
-    tp_size: int = _not_built(1, int)
-    ep_size: int = _not_built(1, int)
+    tp_size: int = _count(1, "the devices that the model is spread over")
+    ep_size: int = _count(1, "the groups of those devices that share out the experts")
     dp_size: int = _not_built(1, int)
 
     def __post_init__(self) -> None:

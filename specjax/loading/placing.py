@@ -1,16 +1,22 @@
 """Takes a weight, dense or quantized, from the rows of a checkpoint to the devices."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from flax import nnx
+from jax.sharding import NamedSharding
 
 from pallas_kernels import Quantized
-from specjax.layers.sharding import MESH_AXIS, sharding_of
+from specjax.errors import InputError
+from specjax.layers.sharding import packed_spec, sharding_of
+from specjax.layers.vocabulary import whole_tiles
+from specjax.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -33,24 +39,31 @@ def _alike(parts: Sequence[Weight]) -> bool:
     def layout(part: Weight) -> Any:
         if not isinstance(part, Quantized):
             return None
-        columns = None if part.columns is None else part.columns.tobytes()
+        columns = None if part.columns is None else np.asarray(part.columns).tobytes()
         return jax.tree.structure(part), part.scales.dtype, columns
 
     return all(layout(part) == layout(parts[0]) for part in parts)
 
 
+def _numpy_of(array: Any) -> Any:
+    """Work on an array stays where the array is."""
+    return jnp if isinstance(array, jax.Array) else np
+
+
 def interleave(name: str, parts: Sequence[Weight], groups: int) -> Weight:
     """Cuts each part's rows into `groups`, and joins every first group, every second, and so on."""
 
-    def join(*arrays: np.ndarray) -> np.ndarray:
+    def join(*arrays: Any) -> Any:
         common = np.float32 if len({array.dtype for array in arrays}) > 1 else None
+        if groups == 1:
+            return _numpy_of(arrays[0]).concatenate(arrays, dtype=common)
         cut = [array.reshape(groups, -1) for array in arrays]
         return np.concatenate(cut, axis=1, dtype=common).reshape(-1, *arrays[0].shape[1:])
 
     if len(parts) == 1:
         return parts[0]
     if not _alike(parts):
-        logger.warning("%s: the parts are quantized differently, so they are held unpacked.", name)
+        logger.warning("%s: its parts are quantized differently, so they are held unpacked.", name)
         parts = [dense(part) for part in parts]
     return _by_rows(join, *parts)
 
@@ -59,26 +72,91 @@ def pad_rows(weight: Weight, rows: int) -> Weight:
     if not (extra := rows - weight.shape[0]):
         return weight
 
-    def pad(array: np.ndarray) -> np.ndarray:
-        return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
+    def pad(array: Any) -> Any:
+        numpy = _numpy_of(array)
+        return numpy.concatenate([array, numpy.zeros((extra, *array.shape[1:]), array.dtype)])
 
     return _by_rows(pad, weight)
 
 
-def put(weight: Weight, axes: Sequence[str], mesh: Mesh) -> Weight:
-    """Sends each device its own part, and waits, so that no copies queue up on the host."""
+def _copied_heads(param: nnx.Param, devices: int) -> np.ndarray | None:
+    """The rows of a `qkv` that give each device some queries, and their key and value."""
+    if (kv_heads := param.get_metadata("kv_heads", devices)) >= devices:
+        return None
+    rows = np.arange(param.shape[0]).reshape(kv_heads, -1, param.head_dim)
+    kv = np.repeat(rows[:, -2:], devices // kv_heads, axis=0)
+    return np.concatenate([rows[:, :-2].reshape(devices, -1, param.head_dim), kv], axis=1).ravel()
 
-    def put_array(array: Any, names: Sequence[str | None]) -> jax.Array:
-        # A row may have fewer scales than there are devices. Then each device gets them all.
-        spread = [
-            name if (axis := MESH_AXIS[name]) and size % mesh.shape[axis] == 0 else None
-            for name, size in zip(names, array.shape, strict=False)
-        ]
-        return jax.device_put(array, sharding_of(mesh, spread))
 
+def held_shape(param: nnx.Param, devices: int) -> tuple[int, ...]:
+    """The shape of an unfilled weight once it has the padding and copies that the mesh needs."""
+    rows, *rest = param.shape
+    if (copied := _copied_heads(param, devices)) is not None:
+        rows = len(copied)
+    return whole_tiles(rows, devices) if param.axes[0] == "vocab" else rows, *rest
+
+
+def _cut(weight: Weight, index: Sequence[slice]) -> Weight:
+    if all(part == slice(None) for part in index):
+        return weight
     if not isinstance(weight, Quantized):
-        return jax.block_until_ready(jax.device_put(weight, sharding_of(mesh, axes)))
-    placed = _by_rows(lambda array: put_array(array, axes), weight)
-    if weight.columns is not None:
-        placed = dataclasses.replace(placed, columns=put_array(weight.columns, [None]))
-    return jax.block_until_ready(placed)
+        return weight[tuple(index)]
+    weight, width = _by_rows(lambda array: array[index[0]], weight), weight.shape[1]
+    start, stop, _ = index[1].indices(width)
+    if stop - start == width:
+        return weight
+    a_byte = width // weight.codes.shape[1]
+    groups = slice(start // weight.group, -(-stop // weight.group))
+    return dataclasses.replace(
+        weight,
+        group=min(weight.group, stop - start),
+        codes=weight.codes[:, start // a_byte : stop // a_byte],
+        scales=weight.scales[:, groups],
+        zeros=None if weight.zeros is None else weight.zeros[:, groups],
+    )
+
+
+def put(name: str, read: Callable[[int], Weight], param: nnx.Param, like: Decoder) -> None:
+    """Fills `param`, sending each of this process's devices its own part.
+
+    `read` takes an expert's number, or 0 for any other weight. Others' experts aren't asked for.
+    """
+    mesh, shape = like.mesh, held_shape(param, like.mesh.size)
+    sharding, copied = sharding_of(mesh, param.axes), _copied_heads(param, mesh.size)
+
+    @functools.lru_cache(1)  # Devices that hold the same experts come one after another.
+    def experts(start: int, stop: int) -> list[Weight]:
+        return [read(expert) for expert in range(start, stop)]
+
+    @functools.cache
+    def whole() -> Weight:
+        value = read(0) if copied is None else _by_rows(lambda array: array[copied], read(0))
+        return pad_rows(value, shape[0])
+
+    def part(index: Any) -> Weight:
+        if param.axes[0] != "experts":
+            return _cut(whole(), index)
+        mine = [_cut(matrix, index[1:]) for matrix in experts(*index[0].indices(shape[0])[:2])]
+        joined = interleave(name, mine, 1)
+        return joined if isinstance(joined, Quantized) else joined.reshape(-1, *mine[0].shape)
+
+    def placed(device: Any, value: Weight) -> Weight:
+        if isinstance(value, Quantized):
+            value = like.kernels.prepare(jax.device_put(value, device), like.dtype)
+        else:
+            value = jax.device_put(value.astype(param.dtype, copy=False), device)
+        return jax.block_until_ready(value)  # So that no copies queue up on the host.
+
+    def joined(*arrays: jax.Array) -> jax.Array:
+        spread = NamedSharding(mesh, spec := packed_spec(param.axes))
+        size = len(arrays[0]) * (mesh.size if spec else 1), *arrays[0].shape[1:]
+        return jax.make_array_from_single_device_arrays(size, spread, arrays)
+
+    indices = sharding.addressable_devices_indices_map(shape)
+    parts = [placed(device, part(indices[device])) for device in mesh.local_devices]
+    if len(set(map(jax.tree.structure, parts))) > 1:
+        raise InputError(name, "is quantized in several ways, which devices can't share out")
+    if isinstance(parts[0], jax.Array):
+        param.set_value(jax.make_array_from_single_device_arrays(shape, sharding, parts))
+    else:
+        param.set_value(jax.tree.map(joined, *parts))

@@ -143,7 +143,7 @@ def _fp8(module: _Module) -> Stored:
             raise InputError(module.prefix + "weight", "holds NaN")
         return Quantized(kind="fp8", group=scales.group, codes=codes, scales=scales.read())
 
-    return Stored(weight.shape, "fp8", read)
+    return Stored(weight.shape, "fp8", read, scales.group)
 
 
 def _fp4(module: _Module, key: str) -> Stored:
@@ -169,7 +169,7 @@ def _fp4(module: _Module, key: str) -> Stored:
             kind="fp4", group=scales.group, codes=weight.read(), scales=scales.read(), gains=gains
         )
 
-    return Stored(shape, scheme, read)
+    return Stored(shape, scheme, read, scales.group)
 
 
 def _int4(
@@ -204,7 +204,7 @@ def _int4(
             columns=columns,
         )
 
-    return Stored(shape, "int4", read)
+    return Stored(shape, "int4", read, scales.group)
 
 
 def _compressed_int4(module: _Module) -> Stored:

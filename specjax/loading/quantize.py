@@ -15,6 +15,7 @@ from pallas_kernels import Quantized
 from specjax.errors import InputError
 
 QUANTIZATIONS = {"fp8": "fp8", "modelopt_fp4": "nvfp4", "nvfp4": "nvfp4", "int4": "int4"}
+GROUPS = {"fp8": 128, "nvfp4": 16, "int4": 32}  # The columns that share a scale.
 
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 _TINY = 2.0**-100  # The least scale, which keeps a group of zeros from dividing by zero.
@@ -73,14 +74,19 @@ def _best_fit(x: jax.Array, attempt: Callable[[jax.Array], _Parts], factors: np.
 
 
 def _fp8(matrix: jax.Array) -> Quantized:
-    x = _groups(matrix, 128)
+    x = _groups(matrix, GROUPS["fp8"])
     scales = jnp.maximum(_peak(x) / _E4M3_MAX, _TINY)
     codes = _round_e4m3(x / scales)[0] + 128 * (x < 0)
-    return Quantized(kind="fp8", group=128, codes=_columns(codes, matrix), scales=scales[..., 0])
+    return Quantized(
+        kind="fp8", group=x.shape[2], codes=_columns(codes, matrix), scales=scales[..., 0]
+    )
 
 
 def _nvfp4(matrix: jax.Array) -> Quantized:
-    x, factors = _groups(matrix, 16), np.array([1, 0.86, 0.93, 1.08, 1.17, 1.38, 1.5, 1.62])
+    x, factors = (
+        _groups(matrix, GROUPS["nvfp4"]),
+        np.array([1, 0.86, 0.93, 1.08, 1.17, 1.38, 1.5, 1.62]),
+    )
     peaks = _peak(x)
     gains = jnp.maximum(peaks.max(axis=1, keepdims=True) * 2 / (_E2M1_MAX * _E4M3_MAX), _TINY)
 
@@ -92,7 +98,7 @@ def _nvfp4(matrix: jax.Array) -> Quantized:
     _, codes, scale_codes = _best_fit(x, attempt, factors)
     return Quantized(
         kind="fp4",
-        group=16,
+        group=x.shape[2],
         codes=pack(_columns(codes, matrix)),
         scales=scale_codes[..., 0].astype(jnp.uint8).view(jnp.float8_e4m3fn),
         gains=gains[:, 0, 0],
@@ -100,7 +106,7 @@ def _nvfp4(matrix: jax.Array) -> Quantized:
 
 
 def _int4(matrix: jax.Array) -> Quantized:
-    x = _groups(matrix, 32)
+    x = _groups(matrix, GROUPS["int4"])
     low = jnp.minimum(x.min(axis=-1, keepdims=True), 0)
     high = jnp.maximum(x.max(axis=-1, keepdims=True), 0)
 
@@ -114,7 +120,7 @@ def _int4(matrix: jax.Array) -> Quantized:
     _, codes, scales, zeros = _best_fit(x, attempt, np.linspace(1.04, 0.9, 8))
     return Quantized(
         kind="int4",
-        group=32,
+        group=x.shape[2],
         codes=pack(_columns(codes, matrix)),
         scales=scales[..., 0].astype(jnp.bfloat16),
         zeros=zeros[..., 0].astype(jnp.uint8),

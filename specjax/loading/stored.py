@@ -16,6 +16,7 @@ class Stored:
     shape: tuple[int, ...]  # Of the matrix that it stands for, if it is quantized.
     dtype: str  # An array's type, or for a quantized matrix its scheme: fp8, nvfp4, mxfp4 or int4.
     read: Callable[[], Any]  # Returns a NumPy array, or a `Quantized` of them.
+    group: int | None = None  # As in `Quantized`.
 
     @property
     def is_float(self) -> bool:

@@ -1,6 +1,7 @@
 """Opens a folder's tensors, whatever files hold them and however they are quantized."""
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Callable
@@ -35,6 +36,19 @@ def _read(file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> np.nda
         raise InputError(str(file), f"can't be read: {error}") from error
 
 
+def _unfused(name: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...], int]]:
+    """Names, shapes and first elements. transformers can save all experts as one tensor."""
+    prefix, _, fused = name.rpartition(".experts.")
+    kinds = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.get(fused)
+    if not kinds or len(shape) != 3 or shape[1] % len(kinds):
+        return [(name, shape, 0)]
+    size, pairs = (shape[1] // len(kinds), shape[2]), itertools.product(range(shape[0]), kinds)
+    return [
+        (f"{prefix}.experts.{expert}.{kind}_proj.weight", size, i * math.prod(size))
+        for i, (expert, kind) in enumerate(pairs)
+    ]
+
+
 def _open_safetensors(file: Path) -> Tensors:
     """The library checks the file, but can't give NumPy FP8, and keeps mapped all that it reads."""
     try:
@@ -50,8 +64,9 @@ def _open_safetensors(file: Path) -> Tensors:
         if entry["dtype"] not in _TYPES:
             raise InputError(name, f"has type {entry['dtype']}, which is not supported")
         dtype, shape = _TYPES[entry["dtype"]], tuple(entry["shape"])
-        read = functools.partial(_read, file, start + entry["data_offsets"][0], dtype, shape)
-        tensors[name] = Stored(shape, dtype, read)
+        for part, size, offset in _unfused(name, shape):
+            at = start + entry["data_offsets"][0] + offset * numpy_type(dtype).itemsize
+            tensors[part] = Stored(size, dtype, functools.partial(_read, file, at, dtype, size))
     return tensors
 
 

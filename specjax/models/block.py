@@ -24,17 +24,16 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Kernels
-from specjax.layers.blocks import AddNorm
+from specjax.layers.blocks import AddNorm, normalize
 from specjax.layers.sharding import weight
+from specjax.layers.vocabulary import whole_tiles
 from specjax.models.decoder import Layer
 from specjax.models.drafting import (
     Attend,
     DraftConfig,
     Vocabulary,
     matrix,
-    normalize,
     run_layers,
-    whole_tiles,
 )
 
 
@@ -60,7 +59,7 @@ class BlockModel(nnx.Module):
         body, rank = config.body, config.markov_rank
 
         def markov_table(tokens: int) -> nnx.Param | None:
-            return weight(dtype, vocab=whole_tiles(tokens), embed=rank) if rank else None
+            return weight(dtype, tokens=whole_tiles(tokens), embed=rank) if rank else None
 
         self.config = config
         self.vocabulary = Vocabulary(config, dtype)

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from specjax.layers.experts import ExpertsConfig
+from specjax.layers.latent import LatentConfig
 from specjax.layers.rope import Rope
 
 
@@ -11,7 +13,7 @@ class ModelConfig:
     width: int
     heads: int
     kv_heads: int
-    head_dim: int
+    head_dim: int  # With `latent`, of the part that RoPE turns.
     mlp_width: int
     vocab_size: int
     token_count: int  # Ids from here up are padding in the embedding, and are never sampled.
@@ -24,3 +26,6 @@ class ModelConfig:
     head_norm: bool
     eos_token_ids: tuple[int, ...]
     fp8_cache: bool = False  # Keys and values are rounded to e4m3, and the pool holds them so.
+    mtp_layers: int = 0  # Drafting heads that the checkpoint may hold beside the model.
+    latent: LatentConfig | None = None
+    experts: ExpertsConfig | None = None

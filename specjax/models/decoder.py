@@ -1,4 +1,4 @@
-"""The one decoder behind Llama, Qwen2 and Qwen3."""
+"""The one decoder behind Llama, Qwen and DeepSeek."""
 
 import dataclasses
 from typing import Any
@@ -7,14 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from pallas_kernels import Branches, Kernels, Past
+from pallas_kernels import Kernels
 from specjax.errors import check_int
-from specjax.layers.blocks import AddNorm, Attention, GatedMlp
-from specjax.layers.paged import PagedKV
-from specjax.layers.sharding import sharding_of, weight
+from specjax.layers.blocks import AddNorm, Attention, GatedMlp, pad_rows, unpad_rows
+from specjax.layers.experts import MixtureOfExperts
+from specjax.layers.latent import LatentAttention
+from specjax.layers.paged import KeysValues, PagedKV, Pool, branches_of, pool_spec, stack_layers
+from specjax.layers.parallel import on_mesh
+from specjax.layers.sharding import weight
+from specjax.layers.vocabulary import embed, head_logits, whole_tiles
 from specjax.models.config import ModelConfig
 
 
@@ -22,36 +26,62 @@ from specjax.models.config import ModelConfig
 @dataclasses.dataclass(frozen=True)
 class Activations:
     hidden: jax.Array  # [batch, tokens, width], after the last norm
-    kv: jax.Array  # [layers, batch, 2, kv_heads, tokens, head_dim]
+    kv: KeysValues  # [layers, batch, 2, kv_heads, tokens, head_dim]
     features: tuple[jax.Array, ...]  # each [batch, tokens, width]
 
 
-class Layer(nnx.Module):
-    def __init__(self, config: ModelConfig, dtype: DTypeLike) -> None:
-        self.attention_norm = AddNorm(config.width, config.norm_eps, dtype)
-        self.attention = Attention(
-            config.width,
-            config.heads,
-            config.kv_heads,
-            config.head_dim,
-            dtype,
-            qkv_bias=config.qkv_bias,
-            out_bias=config.out_bias,
-            head_norm_eps=config.norm_eps if config.head_norm else None,
-            fp8_cache=config.fp8_cache,
+def _attention(config: ModelConfig, dtype: DTypeLike) -> Attention | LatentAttention:
+    if config.latent:
+        return LatentAttention(
+            config.width, config.heads, config.latent, dtype, fp8_cache=config.fp8_cache
         )
+    return Attention(
+        config.width,
+        config.heads,
+        config.kv_heads,
+        config.head_dim,
+        dtype,
+        qkv_bias=config.qkv_bias,
+        out_bias=config.out_bias,
+        head_norm_eps=config.norm_eps if config.head_norm else None,
+        fp8_cache=config.fp8_cache,
+    )
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: ModelConfig, dtype: DTypeLike, number: int = 0) -> None:
+        self.attention_norm = AddNorm(config.width, config.norm_eps, dtype)
+        self.attention: Any = _attention(config, dtype)
         self.mlp_norm = AddNorm(config.width, config.norm_eps, dtype)
-        self.mlp = GatedMlp(config.width, config.mlp_width, dtype)
+        self.mlp: Any = (
+            MixtureOfExperts(config.width, config.experts, dtype)
+            if config.experts and number not in config.experts.dense_layers
+            else GatedMlp(config.width, config.mlp_width, dtype)
+        )
+
+
+def new_pool(config: ModelConfig, dtype: DTypeLike, mesh: Mesh, pages: int, page_size: int) -> Pool:
+    """An empty pool for `PagedKV`."""
+
+    def zeros(kinds: int, heads: int, width: int, dtype: DTypeLike) -> jax.Array:
+        shape = config.layers, pages, kinds, heads, page_size, width
+        return jnp.zeros(shape, dtype, device=NamedSharding(mesh, pool_spec(shape)))
+
+    held = jnp.uint8 if config.fp8_cache else dtype
+    if not (latent := config.latent):
+        return zeros(2, max(config.kv_heads, mesh.size), config.head_dim, held)
+    pool = zeros(1, 1, latent.rank + latent.rope_dim, held)
+    return (pool, zeros(1, 1, latent.indexer.head_dim, dtype)) if latent.indexer else pool
 
 
 class Decoder(nnx.Module):
     """A causal language model. `load_model` makes one and fills in its weights."""
 
     def __init__(self, config: ModelConfig, dtype: DTypeLike, kernels: Kernels, mesh: Mesh) -> None:
-        self.config, self.dtype, self.kernels, self.mesh = config, jnp.dtype(dtype), kernels, mesh
-        vocab = -(-config.vocab_size // 128) * 128  # Whole tiles for the kernels.
+        self.config, self.dtype, self.mesh = config, jnp.dtype(dtype), mesh
+        self.kernels, vocab = on_mesh(kernels, mesh), whole_tiles(config.vocab_size)
         self.embedding = weight(dtype, vocab=vocab, embed=config.width)
-        self.layers = nnx.List([Layer(config, dtype) for _ in range(config.layers)])
+        self.layers = nnx.List([Layer(config, dtype, i) for i in range(config.layers)])
         self.norm = AddNorm(config.width, config.norm_eps, dtype)
         self.head = (
             None if config.tied_embeddings else weight(dtype, vocab=vocab, embed=config.width)
@@ -59,8 +89,8 @@ class Decoder(nnx.Module):
 
     @property
     def device(self) -> Any:
-        """One of the devices that it runs on."""
-        return self.mesh.devices.flat[0]
+        """One of this process's devices that it runs on."""
+        return self.mesh.local_devices[0]
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """tokens [batch, length] -> float32 logits [batch, length, vocab_size], with no cache."""
@@ -74,7 +104,7 @@ class Decoder(nnx.Module):
         tokens: jax.Array,
         cached: PagedKV | None = None,
         visible: jax.Array | None = None,
-        earlier: jax.Array | None = None,
+        earlier: KeysValues | None = None,
         feature_layers: tuple[int, ...] = (),
     ) -> Activations:
         """Runs tokens [batch, tokens] after those that are cached.
@@ -91,40 +121,27 @@ class Decoder(nnx.Module):
         positions = offsets if cached is None else cached.lengths[:, None] + offsets
         cos_sin = self.config.rope.cos_sin(positions, self.config.head_dim)
 
-        x = jnp.take(self.embedding[...], self._pad_rows(tokens.ravel()), axis=0, mode="clip")
+        x = embed(kernels, self.embedding, pad_rows(kernels, tokens))
         residual, kvs, streams = jnp.zeros_like(x), [], []
         for i, layer in enumerate(self.layers):
-            past = branches = None
-            if cached is not None:
-                past = Past(cached.pool, jnp.array([i]), cached.page_table, cached.lengths)
-            if visible is not None:
-                branches = Branches(visible, None if earlier is None else earlier[i])
             x, residual = layer.attention_norm(kernels, x, residual)
             streams.append(residual)
+            past, branches = cached and cached.past(i), branches_of(visible, earlier, i)
             x, kv = layer.attention(kernels, x, cos_sin, past, branches)
             kvs.append(kv)
             x, residual = layer.mlp_norm(kernels, x, residual)
-            x = layer.mlp(kernels, x)
+            x = layer.mlp(kernels, x, batch * count)
         streams.append(self.norm(kernels, x, residual)[0])
 
-        hidden, *features = (
-            streams[i][: batch * count].reshape(batch, count, -1) for i in (-1, *feature_layers)
-        )
-        return Activations(hidden, jnp.stack(kvs), tuple(features))
+        hidden, *features = (unpad_rows(streams[i], batch, count) for i in (-1, *feature_layers))
+        return Activations(hidden, stack_layers(kvs), tuple(features))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[..., width] -> float32 [..., vocab_size]"""
         head = self.embedding if self.head is None else self.head
-        rows = hidden.reshape(-1, hidden.shape[-1])
-        logits = self.kernels.matmul(self._pad_rows(rows), head.get_value(), out_dtype=jnp.float32)
-        return logits[: len(rows), : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)
+        rows = hidden.reshape(1, -1, hidden.shape[-1])
+        logits = head_logits(self.kernels, head, pad_rows(self.kernels, rows))
+        return logits[: rows.shape[1], : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)
 
-    def new_pool(self, pages: int, page_size: int) -> jax.Array:
-        """An empty pool for `PagedKV`."""
-        shape = self.config.layers, pages, 2, self.config.kv_heads, page_size, self.config.head_dim
-        sharding = sharding_of(self.mesh, (None, None, None, "heads", None, "head_dim"))
-        return jnp.zeros(shape, jnp.uint8 if self.config.fp8_cache else self.dtype, device=sharding)
-
-    def _pad_rows(self, x: jax.Array) -> jax.Array:
-        extra = self.kernels.padded_rows(len(x)) - len(x)
-        return jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1))
+    def new_pool(self, pages: int, page_size: int) -> Pool:
+        return new_pool(self.config, self.dtype, self.mesh, pages, page_size)

@@ -8,13 +8,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Kernels
-from specjax.layers.blocks import AddNorm, Attention
+from specjax.layers.blocks import Attention
 from specjax.layers.sharding import weight
+from specjax.layers.vocabulary import embed, head_logits, whole_tiles
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder, Layer
 
@@ -36,35 +36,25 @@ class DraftConfig:
         return self.reduced_vocab or self.body.vocab_size
 
 
-def whole_tiles(rows: int) -> int:
-    """The rows that a table over the vocabulary is padded to."""
-    return -(-rows // 128) * 128
-
-
 def matrix(dtype: DTypeLike, rows: int, columns: int) -> nnx.Param:
     """A matrix still to be loaded, which every device holds whole."""
     return nnx.Param(jax.ShapeDtypeStruct((rows, columns), dtype), axes=("embed", "embed"))
 
 
-def pad_rows(kernels: Kernels, x: jax.Array) -> jax.Array:
-    """[batch, tokens, ...] -> [rows, ...], with as many rows as the kernels take."""
-    x = x.reshape(-1, *x.shape[2:])
-    return jnp.pad(x, [(0, kernels.padded_rows(len(x)) - len(x))] + [(0, 0)] * (x.ndim - 1))
-
-
-def normalize(kernels: Kernels, norm: AddNorm, x: jax.Array) -> jax.Array:
-    return norm(kernels, x, jnp.zeros_like(x))[0]
-
-
 def run_layers(
-    kernels: Kernels, layers: Sequence[Layer], x: jax.Array, residual: jax.Array, attend: Attend
+    kernels: Kernels,
+    layers: Sequence[Layer],
+    x: jax.Array,
+    residual: jax.Array,
+    attend: Attend,
+    real_rows: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`x` goes to the first attention as it is. The two results add up to the output."""
     for i, layer in enumerate(layers):
         if i:
             x, residual = layer.attention_norm(kernels, x, residual)
         x, residual = layer.mlp_norm(kernels, attend(i, layer.attention, x), residual)
-        x = layer.mlp(kernels, x)
+        x = layer.mlp(kernels, x, real_rows)
     return x, residual
 
 
@@ -91,13 +81,12 @@ class Vocabulary(nnx.Module):
         if self.head is None:
             self.head = target.embedding if target.head is None else target.head
 
-    def embed(self, tokens: jax.Array) -> jax.Array:
+    def embed(self, kernels: Kernels, tokens: jax.Array) -> jax.Array:
         """The target's ids [rows] -> [rows, width]"""
         assert self.embedding is not None
-        return jnp.take(self.embedding[...], tokens, axis=0, mode="clip")
+        return embed(kernels, self.embedding, tokens)
 
     def logits(self, kernels: Kernels, hidden: jax.Array) -> jax.Array:
         """[rows, width] -> float32 [rows, head_size]"""
         assert self.head is not None
-        logits = kernels.matmul(hidden, self.head.get_value(), out_dtype=jnp.float32)
-        return logits[:, : self.head_size]
+        return head_logits(kernels, self.head, hidden)[:, : self.head_size]

@@ -24,10 +24,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Kernels
-from specjax.layers.blocks import AddNorm
+from specjax.layers.blocks import AddNorm, normalize
 from specjax.layers.sharding import weight
 from specjax.models.decoder import Layer
-from specjax.models.drafting import Attend, DraftConfig, Vocabulary, matrix, normalize, run_layers
+from specjax.models.drafting import Attend, DraftConfig, Vocabulary, matrix, run_layers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,8 @@ class ShiftedModel(nnx.Module):
         if kind == "eagle":
             del first.attention_norm
         if kind == "eagle3":
-            first.attention.qkv = weight(dtype, heads=first.attention.qkv.shape[0], embed=2 * width)
+            qkv = first.attention.qkv
+            qkv.set_value(jax.ShapeDtypeStruct((qkv.shape[0], 2 * width), dtype))
 
     def project(self, kernels: Kernels, features: Sequence[jax.Array]) -> jax.Array:
         """The target's features, each [rows, target_width] -> h [rows, width].
@@ -86,12 +87,17 @@ class ShiftedModel(nnx.Module):
         return kernels.matmul(jnp.concatenate(features, axis=1), self.fc.get_value())
 
     def __call__(
-        self, kernels: Kernels, embedded: jax.Array, state: jax.Array, attend: Attend
+        self,
+        kernels: Kernels,
+        embedded: jax.Array,
+        state: jax.Array,
+        attend: Attend,
+        real_rows: int | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """e and h -> the head's input and h', all [rows, width]."""
         config = self.config
         x, residual = run_layers(
-            kernels, self.layers, *self._first_input(kernels, embedded, state), attend
+            kernels, self.layers, *self._first_input(kernels, embedded, state), attend, real_rows
         )
         normed, total = (
             (x + residual,) * 2 if self.norm is None else self.norm(kernels, x, residual)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from specjax.drafters import MAX_NODES, CacheLayout, Context, Drafter
 from specjax.errors import InputError, check_int
+from specjax.layers.paged import Pool
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.sampling.params import SamplingParams
@@ -33,7 +34,7 @@ class Slots:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    pool: jax.Array
+    pool: Pool
     slots: Slots
     drafter: Any
     layout: CacheLayout = dataclasses.field(metadata={"static": True})

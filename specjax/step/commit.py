@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from specjax.drafters import Drafter, Observed
 from specjax.layers.paged import PagedKV
-from specjax.models.decoder import Activations
+from specjax.models.decoder import Activations, Decoder
 from specjax.sampling.logprobs import Logprobs, compute_logprobs
 from specjax.sampling.state import Sampling
 from specjax.step.cache import Batch, Cache, Slots, context_of
@@ -62,6 +62,7 @@ def conclude(
 
 
 def commit(
+    model: Decoder,
     drafter: Drafter,
     cache: Cache,
     batch: Batch,
@@ -92,9 +93,9 @@ def commit(
 
     tokens = jnp.take(new.tokens, batch.slots, axis=0, mode="clip")
     context = context_of(dataclasses.replace(rows, tokens=tokens, length=length), batch)
-    seen = context.tokens_at(rows.length[:, None] + jnp.arange(ran.kv.shape[4] + 1))
+    seen = context.tokens_at(rows.length[:, None] + jnp.arange(ran.hidden.shape[1] + 1))
     state = drafter.observe(
         cache.drafter, context, Observed(rows.length, count, seen, ran.features)
     )
-    pool = PagedKV(cache.pool, batch.page_table, rows.length).write(ran.kv, count, ran.hidden)
-    return Cache(pool, new, state, cache.layout)
+    cached = PagedKV(cache.pool, batch.page_table, rows.length)
+    return Cache(cached.write(ran.kv, count, ran.hidden, model.mesh), new, state, cache.layout)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from specjax.drafters import Drafter
 from specjax.layers.paged import PagedKV
+from specjax.layers.parallel import agreed
 from specjax.models.decoder import Decoder
 from specjax.sampling.choose import choose
 from specjax.step.cache import Batch, Cache, context_of, gather
@@ -37,6 +38,7 @@ def prefill_chunk(
     logits = model.logits(ran.hidden[jnp.arange(len(count)), jnp.maximum(count - 1, 0)][:, None])
     no_drafts = jnp.zeros((len(count), 1, 0), jnp.int32)
     chosen = choose(logits, rows.sampling, end[:, None], no_drafts, token_count, allowed)
+    chosen = agreed(model.mesh, chosen)
     samples = ((count > 0) & (end == rows.given)).astype(jnp.int32)
     accepted = conclude(rows, logits, chosen, root, samples, end, token_count)
-    return commit(drafter, cache, batch, rows, ran, count, accepted), accepted, ran.hidden
+    return commit(model, drafter, cache, batch, rows, ran, count, accepted), accepted, ran.hidden

@@ -12,6 +12,7 @@ from specjax.drafters.base import depth_limit
 from specjax.drafters.tree import ancestry
 from specjax.errors import InputError
 from specjax.layers.paged import PagedKV
+from specjax.layers.parallel import agreed
 from specjax.models.decoder import Activations, Decoder
 from specjax.sampling.choose import choose
 from specjax.step.cache import Batch, Cache, Slots, context_of, gather
@@ -60,9 +61,9 @@ def _accepted_path(
 ) -> tuple[jax.Array, jax.Array]:
     """The nodes [batch, most] on the longest path that the model agrees with, and how many."""
     node, depth = jnp.arange(tree.tokens.shape[1]), visible.sum(axis=-1) - 1
-    agreed = tree.tokens == jnp.take_along_axis(chosen, tree.parents, axis=1)
-    agreed = (node == 0) | (agreed & tree.valid & ~is_stop(rows.sampling, tree.tokens))
-    reached = ~(visible & ~agreed[:, None]).any(axis=-1) & (depth < most)
+    confirmed = tree.tokens == jnp.take_along_axis(chosen, tree.parents, axis=1)
+    confirmed = (node == 0) | (confirmed & tree.valid & ~is_stop(rows.sampling, tree.tokens))
+    reached = ~(visible & ~confirmed[:, None]).any(axis=-1) & (depth < most)
     last = jnp.where(reached, depth, -1).argmax(axis=1)
     on_path = visible[jnp.arange(len(last)), last]
     path = (on_path[:, None] & (depth[:, None] == jnp.arange(most)[:, None])).argmax(axis=-1)
@@ -95,6 +96,8 @@ def verify(
     max_depth = min(depth_limit(drafter), tree.tokens.shape[1] - 1)
     with jax.named_scope("verify"):
         rows = gather(cache, batch)
+        # Every device drafts and chooses, but only the first one's word counts.
+        tree = Tree(*agreed(model.mesh, (tree.tokens, tree.parents, tree.valid)), tree.scores)
         tree, visible = _checked(tree, rows, max_depth, token_count)
         cached = PagedKV(cache.pool, batch.page_table, rows.length)
         ran = model.forward(tree.tokens, cached, visible, feature_layers=drafter.feature_layers)
@@ -104,6 +107,7 @@ def verify(
         drafted = jnp.where(visible, tree.tokens[:, None], -1)[..., 1:]
         allowed = None if allowed is None else allowed[:, :nodes]
         chosen = choose(logits, rows.sampling, positions, drafted, token_count, allowed)
+        chosen = agreed(model.mesh, chosen)
         path, count = _accepted_path(tree, visible, chosen, rows, max_depth + 1)
         if force_single_token:
             count = jnp.minimum(count, 1)
@@ -111,10 +115,10 @@ def verify(
         accepted = dataclasses.replace(accepted, drafted=tree.valid.sum(axis=1) - 1)
 
     with jax.named_scope("commit"):
-        request = jnp.arange(len(path))[:, None]
+        request, along = jnp.arange(len(path))[:, None], path[None, :, None, None, :, None]
         kept = Activations(
             hidden=ran.hidden[request, path],
-            kv=jnp.take_along_axis(ran.kv, path[None, :, None, None, :, None], axis=4, mode="clip"),
+            kv=jax.tree.map(lambda x: jnp.take_along_axis(x, along, axis=4, mode="clip"), ran.kv),
             features=tuple(feature[request, path] for feature in ran.features),
         )
-        return commit(drafter, cache, batch, rows, kept, accepted.count, accepted), accepted
+        return commit(model, drafter, cache, batch, rows, kept, accepted.count, accepted), accepted

@@ -109,14 +109,14 @@ def _block(model: BlockModel, context: jax.Array, batch: Packed) -> jax.Array:
         past = _heads(config.body, weights, context, batch.positions)[1]
         return _attend(weights, q, past, visible, own)
 
-    z = model(KERNELS, model.vocabulary.embed(tokens.ravel()), attend)
+    z = model(KERNELS, model.vocabulary.embed(KERNELS, tokens.ravel()), attend)
     return z.reshape(*tokens.shape, -1)
 
 
 def _shifted(model: ShiftedModel, states: jax.Array, batch: Packed, depth: int) -> jax.Array:
     """The head has one layer, so the context's keys need no attention of their own."""
     body, entries = model.config.body, batch.anchors - 1
-    embedded = model.vocabulary.embed(jnp.roll(batch.tokens, -1, axis=1))
+    embedded = model.vocabulary.embed(KERNELS, jnp.roll(batch.tokens, -1, axis=1))
     if model.config.blank_first_token:
         embedded = jnp.where(batch.positions[..., None] > 0, embedded, 0)
     past: list[_KeysValues] = []

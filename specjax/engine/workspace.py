@@ -1,0 +1,68 @@
+"""A bound on a step's temporary buffers, on one device. A test compares it with the compiler's."""
+
+import math
+
+from flax import nnx
+
+from pallas_kernels import Quantized
+from specjax.drafters import CacheLayout, Drafter
+from specjax.layers.experts import MixtureOfExperts
+from specjax.models.decoder import Decoder
+from specjax.step.score import TILE
+
+_MIB = 2**20
+
+
+def _decoder(model: Decoder, layout: CacheLayout, nodes: int, chunk: int) -> int:
+    config, devices = model.config, model.mesh.size
+    heads, kv_heads = config.heads // devices, max(1, config.kv_heads // devices)
+    head_dim = config.latent.rank + config.head_dim if config.latent else config.head_dim
+    kv = 2 * config.layers * kv_heads * head_dim * model.dtype.itemsize
+    width = (8 + 2 * (devices > 1)) * config.width + 3 * config.mlp_width // devices
+    row = 3 * kv + 4 * (width + 8 * heads * head_dim) + _mixtures_row(model)
+    vocab = 4 * config.vocab_size
+    # Partial results for up to 112 splits and the tail; or scores, and a step's keys in float32.
+    round_attention = 113 * 4 * head_dim * (2 * nodes * heads + 8 * kv_heads)
+    prefill_attention, span = 0, max(128, layout.page_size)
+    if not model.kernels.row_invariant:
+        keys = 4 * 4 * span * 2 * kv_heads * head_dim
+        round_attention = keys + 4 * 4 * heads * nodes * span
+        prefill_attention = 16 * keys + 4 * 4 * heads * chunk * max(chunk, span)
+    if config.latent and (indexer := config.latent.indexer):
+        candidates = 2 * max(indexer.top_k, span, chunk)
+        row += 4 * (4 * indexer.heads * indexer.head_dim + 8 * candidates + 3 * span * head_dim)
+        round_attention += 4 * candidates * indexer.head_dim
+    per_slot = nodes * (row + 12 * vocab) + round_attention + 4 * vocab + 32 * layout.context_length
+    prefill = chunk * row + prefill_attention + min(layout.slots, 16) * 12 * vocab
+    exchanged = 64 * 4 * config.width * devices
+    return max(layout.slots * per_slot, prefill, TILE * 4 * vocab) + exchanged + _MIB
+
+
+def _mixtures_row(model: Decoder) -> int:
+    """Ranking the experts, sorting into tiles, and the outputs of a token's experts."""
+    if not (experts := model.config.experts):
+        return 0
+    each = 2 * experts.count + 3 * (model.config.width + experts.width)
+    return 4 * (experts.count**2 + experts.top * each)
+
+
+def _half_empty_tiles(model: Decoder) -> int:
+    experts = model.config.experts
+    return experts.count * 16 * 4 * (model.config.width + experts.width) if experts else 0
+
+
+def _unpacked(module: nnx.Module) -> int:
+    """The reference kernels widen whole matrices, two at once for a gated product."""
+    sizes = [0]
+    for _, layer in nnx.iter_modules(module):
+        count = layer.config.count if isinstance(layer, MixtureOfExperts) else 1
+        for param in filter(lambda x: isinstance(x, nnx.Param), vars(layer).values()):
+            if isinstance(value := param.get_value(), Quantized):
+                sizes.append(math.prod(value.shape) // count)
+    return 2 * 4 * max(sizes)
+
+
+def workspace_bytes(model: Decoder, drafter: Drafter, layout: CacheLayout, chunk: int) -> int:
+    models = [model, *(m for _, m in nnx.iter_modules(drafter) if isinstance(m, Decoder))]
+    steps = (_decoder(m, layout, drafter.num_nodes, chunk) + _half_empty_tiles(m) for m in models)
+    return sum(steps) + max(_unpacked(model), _unpacked(drafter))
