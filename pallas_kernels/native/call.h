@@ -76,7 +76,11 @@ inline void with_constant(long count, const Body& body) {
 }
 
 // The kernels. The Python file beside each one's source lists its arguments.
-void product(const Call&);
+void matmul(const Call&);
+void head_matmul(const Call&);
+void experts(const Call&);
 void add_norm(const Call&);
 void rotate(const Call&);
 void attention(const Call&);
+void select_keys(const Call&);
+void sparse_attention(const Call&);

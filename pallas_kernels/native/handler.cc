@@ -74,10 +74,14 @@ constexpr struct {
   std::string_view name;
   void (*run)(const Call&);
 } KERNELS[] = {
-    {"product", product},
+    {"matmul", matmul},
+    {"head_matmul", head_matmul},
+    {"experts", experts},
     {"add_norm", add_norm},
     {"rotate", rotate},
     {"attention", attention},
+    {"select_keys", select_keys},
+    {"sparse_attention", sparse_attention},
 };
 
 ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,

@@ -8,6 +8,10 @@ import jax
 
 from pallas_kernels.attention import cpu as attention
 from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.experts import cpu as experts
+from pallas_kernels.experts import reference as experts_reference
+from pallas_kernels.latent import cpu as latent
+from pallas_kernels.latent import reference as latent_reference
 from pallas_kernels.matmul import cpu as matmul
 from pallas_kernels.matmul import reference as matmul_reference
 from pallas_kernels.native.build import instruction_sets
@@ -21,6 +25,11 @@ _OPERATIONS = {
     "gated_matmul": (matmul, matmul_reference, []),
     "add_norm": (norm, norm_reference, ["eps"]),
     "attention": (attention, attention_reference, ["kv_heads"]),
+    "experts": (experts, experts_reference, ["count"]),
+    "head_matmul": (experts, experts_reference, []),
+    "latent_attention": (latent, latent_reference, ["scale", "value_width"]),
+    "select_keys": (latent, latent_reference, ["top_k"]),
+    "sparse_attention": (latent, latent_reference, ["scale", "value_width"]),
 }
 
 

@@ -31,16 +31,26 @@ def _rotate(
     return queries, kv
 
 
-def past_arguments(past: Past | None, batch: int) -> list[jax.Array | None]:
-    """The pool, the layer, the page table and the lengths."""
+def key_arguments(
+    kv: jax.Array, past: Past | None, visible: jax.Array | None, tokens: int
+) -> list[jax.Array | None]:
+    """What `Head` in paged.h takes, for uncommitted kv [batch, 2 or 1, heads, keys, width]."""
+    batch, kinds, heads, keys, width = kv.shape
+    if visible is None:
+        check_shapes(keys=(kv, (batch, kinds, heads, tokens, width)))
+    else:
+        visible = jnp.broadcast_to(visible.astype(bool), (batch, tokens, keys))
     if past is None:
-        return [None] * 4
+        return [kv, visible, None, None, None, None]
+    layers, pages, _, _, page_size, _ = past.pool.shape
     check_shapes(
+        pool=(past.pool, (layers, pages, kinds, heads, page_size, width)),
         layer=(past.layer, (1,)),
         page_table=(past.page_table, (batch, past.page_table.shape[-1])),
         lengths=(past.lengths, (batch,)),
     )
-    return [past.pool, *(cast(x, jnp.int32) for x in (past.layer, past.page_table, past.lengths))]
+    places = (cast(x, jnp.int32) for x in (past.layer, past.page_table, past.lengths))
+    return [kv, visible, past.pool, *places]
 
 
 def attention(
@@ -54,16 +64,11 @@ def attention(
 ) -> tuple[jax.Array, jax.Array]:
     """See `reference.attention`. A token that isn't finite is returned as `contain` leaves it."""
     queries, new_kv = _rotate(target, qkv, rotary, kv_heads)
-    batch, _, tokens, group, head_dim = queries.shape
-    kv, visible = new_kv, None
-    if branches is not None:
-        if branches.earlier is not None:
-            kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
-        visible = jnp.broadcast_to(branches.visible.astype(bool), (batch, tokens, kv.shape[3]))
-    if past is not None:
-        layers, pages, _, _, page_size, _ = past.pool.shape
-        check_shapes(pool=(past.pool, (layers, pages, 2, kv_heads, page_size, head_dim)))
+    _, _, tokens, group, head_dim = queries.shape
+    kv, visible = new_kv, None if branches is None else branches.visible
+    if branches is not None and branches.earlier is not None:
+        kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
     out = jax.ShapeDtypeStruct((len(qkv), kv_heads * group * head_dim), qkv.dtype)
     scales = cast(rotary.cache_scales, jnp.float32)
-    arguments = [queries, kv, visible, scales, *past_arguments(past, batch)]
-    return call(target, "attention", [out], arguments)[0], new_kv
+    arguments = [queries, scales, *key_arguments(kv, past, visible, tokens)]
+    return call(target, "attention", [out], arguments, [1, head_dim])[0], new_kv

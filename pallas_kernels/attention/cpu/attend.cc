@@ -111,10 +111,3 @@ void attend(const Sequence& sequence, const float* queries, long count, float* o
   for (long q = 0; q < count; q++, out += width)
     for (long i = 0; i < width; i += LANES) store(out + i, load(out + i) / totals[q] + 0.f);
 }
-
-void read_rows(Type type, const char* from, const char* next, long count, long width, float* to) {
-  const long bytes = width * size_of(type), padded = padded_width(width);
-  for (long i = 0; i < count * bytes; i += 64) __builtin_prefetch(next + i, 0, 2);
-  if (padded == width) return widen(type, from, to, count * width);
-  for (long row = 0; row < count; row++) widen(type, from + row * bytes, to + row * padded, width);
-}

@@ -29,6 +29,3 @@ void score(const Sequence&, const float* queries, long count, float* scores, lon
 
 // queries [count, padded key width], already scaled -> out [count, padded value width]
 void attend(const Sequence&, const float* queries, long count, float* out);
-
-// Widens rows that lie end to end, and asks for those at `next` meanwhile.
-void read_rows(Type, const char* from, const char* next, long count, long width, float* to);

@@ -1,141 +1,100 @@
-// Grouped-query attention over the paged pool and the new tokens.
-#include "attention/cpu/attend.h"
+// Attention over the paged pool and the new tokens, for grouped queries or a shared latent.
+#include "attention/cpu/paged.h"
 
 namespace {
 
-void turn(float* x, const float* cos, const float* sin, long half) {
-  for (long i = 0; i < half; i++) {
-    float a = x[i], b = x[half + i];
-    x[i] = a * cos[i] - b * sin[i], x[half + i] = b * cos[i] + a * sin[i];
-  }
+void widen_rows(Type type, const char* from, long stride, long count, long width, float* to) {
+  const long padded = padded_width(width);
+  if (padded == width && stride == width) return widen(type, from, to, count * width);
+  for (long row = 0; row < count; row++)
+    widen(type, from + row * stride * size_of(type), to + row * padded, width);
 }
-
-bool all_finite(const float* x, long padded_count) {
-  Floats zeros = {};
-  for (long i = 0; i < padded_count; i += LANES) zeros += load(x + i) * 0.f;
-  return sum(zeros) == 0;
-}
-
-// One KV head of one request: its committed keys, then the uncommitted ones.
-struct Head : Sequence {
-  const Array *pool, *fresh, *visible;
-  const int32_t* pages;
-  long layer, request, head, committed;
-  long tokens, group, first_query;
-
-  const char* in_pool(bool values, long position) const {
-    const int64_t* shape = pool->shape;
-    long page = layer * shape[1] + clamp(pages[position / shape[4]], 0, shape[1] - 1);
-    return pool->at((((page * 2 + values) * shape[3] + head) * shape[4] + position % shape[4]) * key_width);
-  }
-
-  void read(bool values, long first, long count, float* to) const override {
-    const long end = first + count, stride = padded_width(key_width);
-    for (long some; first < least(end, committed); first += some, to += some * stride) {
-      some = least(least(end, committed) - first, pool->shape[4] - first % pool->shape[4]);
-      const char* next = first + count < committed ? in_pool(values, first + count) : in_pool(true, 0);
-      Type type = pool->type == Type::U8 ? Type::E4M3 : pool->type;
-      read_rows(type, in_pool(values, first), next, some, key_width, to);
-    }
-    if (first == end) return;
-    long row = ((request * 2 + values) * fresh->shape[2] + head) * fresh->shape[3] + first - committed;
-    const char* from = fresh->at(row * key_width);
-    read_rows(fresh->type, from, from, end - first, key_width, to);
-  }
-
-  void mask(long query, bool* seen) const override {
-    long token = (first_query + query) / group, keys = fresh->shape[3];
-    if (*visible)
-      memcpy(seen, visible->at((request * tokens + token) * keys), keys);
-    else
-      for (long i = shared; i < length; i++) seen[i - shared] = i <= committed + token;
-  }
-};
 
 }  // namespace
 
-void rotate(const Call& call) {
-  const Array &qkv = call.arguments[0], &cos = call.arguments[1], &sin = call.arguments[2];
-  const Array *norms = call.arguments + 3, &scales = call.arguments[5];
-  const Array &queries = call.results[0], &kv = call.results[1];
-  const long batch = kv.shape[0], heads = kv.shape[2], tokens = kv.shape[3], width = kv.shape[4];
-  const long group = queries.shape[3], padded = round_up(width, LANES), half = width / 2;
-  const float query_scale = (scales ? scales.floats()[0] : 1) / __builtin_sqrtf(width);
-  Scratch<> weights(2 * width);
-  for (int i = 0; i < 2; i++) widen(norms[i].type, norms[i].data, weights + i * width, norms[i].size);
-
-  call.parallel(batch * tokens, 8 * qkv.size, [&](long row) {
-    const long request = row / tokens, token = row % tokens;
-    Scratch<> parts((group + 2) * padded);
-    float *key = parts + group * padded, *value = key + padded;
-    parts.clear();
-    for (long head = 0; head < heads; head++) {
-      for (long i = 0; i < group + 2; i++) {
-        float* x = parts + i * padded;
-        widen(qkv.type, qkv.at(((row * heads + head) * (group + 2) + i) * width), x, width);
-        if (x == value) break;
-        if (norms[x == key]) rms_norm(x, weights + (x == key) * width, width, call.settings[0]);
-        turn(x, cos.floats() + row * half, sin.floats() + row * half, half);
-        round_to(qkv.type, x, width);
-      }
-      float* to = queries.floats() + ((request * heads + head) * tokens + token) * group * width;
-      for (long q = 0; q < group; q++)
-        for (long i = 0; i < width; i++) to[q * width + i] = parts[q * padded + i] * query_scale;
-
-      if (scales) {
-        for (long i = 0; i < width; i++) key[i] /= scales.floats()[0], value[i] /= scales.floats()[1];
-        round_to_e4m3(key, 2 * padded);
-      }
-      if (!all_finite(key, 2 * padded))  // See `contain` in inputs.py.
-        for (long i = 0; i < width; i++) key[i] = __builtin_nanf(""), value[i] = 0;
-      for (int i = 0; i < 2; i++)
-        narrow(kv.type, key + i * padded,
-               kv.at((((request * 2 + i) * heads + head) * tokens + token) * width), width);
-    }
-  });
+long Keys::committed(long request) const {
+  return pool ? clamp(lengths.ints()[request], 0, page_table.shape[1] * pool.shape[4]) : 0;
 }
 
+long Keys::total() const {
+  long count = 0;
+  for (long request = 0; request < fresh.shape[0]; request++)
+    count += committed(request) + fresh.shape[3];
+  return count;
+}
+
+Head::Head(const Keys& keys, long request, long head, long value_width, long first, long count,
+           long group)
+    : keys(keys), request(request), head(head), committed(keys.committed(request)),
+      first_query(first), group(group) {
+  this->key_width = keys.fresh.shape[4], this->value_width = value_width;
+  shared = committed + (keys.visible ? 0 : first / group);
+  length = committed + (keys.visible ? keys.fresh.shape[3] : ceil_div(first + count, group));
+}
+
+const char* Head::in_pool(bool values, long position) const {
+  const int64_t* shape = keys.pool.shape;
+  long page = keys.page_table.ints()[request * keys.page_table.shape[1] + position / shape[4]];
+  page = clamp(keys.layer.ints()[0], 0, shape[0] - 1) * shape[1] + clamp(page, 0, shape[1] - 1);
+  long kind = page * shape[2] + least(values, shape[2] - 1);
+  return keys.pool.at(((kind * shape[3] + head) * shape[4] + position % shape[4]) * key_width);
+}
+
+void Head::read(bool values, long first, long count, float* to) const {
+  const Array &pool = keys.pool, &fresh = keys.fresh;
+  const long end = first + count, width = values ? value_width : key_width;
+  const Type type = pool.type == Type::U8 ? Type::E4M3 : pool.type;
+  for (long some; first < least(end, committed); first += some, to += some * padded_width(width)) {
+    some = least(least(end, committed) - first, pool.shape[4] - first % pool.shape[4]);
+    const char* next = first + count < committed ? in_pool(values, first + count) : in_pool(true, 0);
+    for (long i = 0; i < some * key_width * size_of(type); i += 64) __builtin_prefetch(next + i, 0, 2);
+    widen_rows(type, in_pool(values, first), key_width, some, width, to);
+  }
+  if (first == end) return;
+  long kind = request * fresh.shape[1] + least(values, fresh.shape[1] - 1);
+  long row = (kind * fresh.shape[2] + head) * fresh.shape[3] + first - committed;
+  widen_rows(fresh.type, fresh.at(row * key_width), key_width, end - first, width, to);
+}
+
+void Head::mask(long query, bool* seen) const {
+  const Array& visible = keys.visible;
+  const long token = (first_query + query) / group;
+  if (visible)
+    memcpy(seen, visible.at((request * visible.shape[1] + token) * visible.shape[2]), length - shared);
+  else
+    for (long i = shared; i < length; i++) seen[i - shared] = i <= committed + token;
+}
+
+void read_queries(const Array& from, long first, long count, long width, float scale, float* to) {
+  const long size = count * padded_width(width);
+  memset(to, 0, 4 * size);
+  widen_rows(from.type, from.at(first * width), width, count, width, to);
+  for (long i = 0; i < size; i += LANES) store(to + i, load(to + i) * scale);
+}
+
+// Queries are [batch, heads, tokens, group, width], and the result [rows, heads, group, value width].
 void attention(const Call& call) {
-  const Array &queries = call.arguments[0], &fresh = call.arguments[1], &visible = call.arguments[2];
-  const Array &scales = call.arguments[3], &pool = call.arguments[4], &layer = call.arguments[5];
-  const Array &page_table = call.arguments[6], &lengths = call.arguments[7], &out = call.results[0];
+  const Array &queries = call.arguments[0], &scales = call.arguments[1], &out = call.results[0];
+  const Keys keys(call.arguments + 2);
   const long batch = queries.shape[0], heads = queries.shape[1], tokens = queries.shape[2];
-  const long group = queries.shape[3], width = queries.shape[4], padded = padded_width(width);
+  const long group = queries.shape[3], width = queries.shape[4], each = tokens * group;
+  const long value_width = call.settings[1], padded = padded_width(value_width);
   const float value_scale = scales ? scales.floats()[1] : 1;
-  memset(out.at(queries.size), 0, (out.size - queries.size) * size_of(out.type));
+  const long written = batch * heads * each * value_width;
+  memset(out.at(written), 0, (out.size - written) * size_of(out.type));
+  if (!written) return;
 
-  auto committed = [&](long request) {
-    return pool ? clamp(lengths.ints()[request], 0, page_table.shape[1] * pool.shape[4]) : 0;
-  };
-  long keys = 0;
-  for (long request = 0; request < batch; request++) keys += committed(request) + tokens;
-  const long each = tokens * group;
   const long pieces = clamp(call.threads / (batch * heads), ceil_div(each, MOST_QUERIES), each);
-
-  call.parallel(batch * heads * pieces, 2 * keys * heads * each * width, [&](long task) {
+  call.parallel(batch * heads * pieces, 2 * keys.total() * heads * each * width, [&](long task) {
     const long request = task / pieces / heads, head = task / pieces % heads, piece = task % pieces;
     const long first = each * piece / pieces, count = each * (piece + 1) / pieces - first;
-    Head sequence;
-    sequence.key_width = sequence.value_width = width;
-    sequence.pool = &pool, sequence.fresh = &fresh, sequence.visible = &visible;
-    sequence.request = request, sequence.head = head, sequence.committed = committed(request);
-    sequence.tokens = tokens, sequence.group = group, sequence.first_query = first;
-    sequence.shared = sequence.committed + (visible ? 0 : first / group);
-    sequence.length = sequence.committed + (visible ? fresh.shape[3] : ceil_div(first + count, group));
-    if (pool) {
-      sequence.layer = clamp(layer.ints()[0], 0, pool.shape[0] - 1);
-      sequence.pages = page_table.ints() + request * page_table.shape[1];
-    }
-
-    Scratch<> asked(count * padded), mixed(count * padded);
-    asked.clear();
-    const char* from = queries.at(((request * heads + head) * each + first) * width);
-    read_rows(Type::F32, from, from, count, width, asked);
-    attend(sequence, asked, count, mixed);
+    Scratch<> asked(count * padded_width(width)), mixed(count * padded);
+    read_queries(queries, task / pieces * each + first, count, width, call.settings[0], asked);
+    attend(Head(keys, request, head, value_width, first, count, group), asked, count, mixed);
     for (long i = 0; i < count * padded; i += LANES) store(mixed + i, load(mixed + i) * value_scale);
     for (long q = first; q < first + count; q++) {
       long place = ((request * tokens + q / group) * heads + head) * group + q % group;
-      narrow(out.type, mixed + (q - first) * padded, out.at(place * width), width);
+      narrow(out.type, mixed + (q - first) * padded, out.at(place * value_width), value_width);
     }
   });
 }

@@ -14,7 +14,7 @@ from pallas_kernels.native.call import FLOATS, call, cast, check_shapes
 _KINDS = ("dense", "fp8", "fp4", "int4")
 
 
-def _matrix(weight: Weight, n: int, k: int) -> tuple[list[Any], list[int]]:
+def matrix_arguments(weight: Weight, n: int, k: int) -> tuple[list[Any], list[int]]:
     """The codes, scales, zeros, gains and columns, and then the kind and the group's size."""
     check_shapes(weight=(weight, (n, k)))
     if isinstance(weight, Quantized) and weight.group % 16 and weight.group < k:
@@ -41,9 +41,9 @@ def _product(
     check_shapes(bias=(bias, (n,)))
     arguments, settings = [x, bias], [len(weights) - 1]
     for weight in weights:
-        arrays, numbers = _matrix(weight, n, k)
+        arrays, numbers = matrix_arguments(weight, n, k)
         arguments, settings = arguments + arrays, settings + numbers
-    return call(target, "product", [jax.ShapeDtypeStruct((rows, n), dtype)], arguments, settings)[0]
+    return call(target, "matmul", [jax.ShapeDtypeStruct((rows, n), dtype)], arguments, settings)[0]
 
 
 def matmul(

@@ -5,12 +5,12 @@
 #include <initializer_list>
 
 #include "matmul/cpu/dots.h"
+#include "matmul/cpu/product.h"
 
 namespace {
 
 constexpr long CHUNK = 1024;  // Columns. A chunk of MOST_ROWS inputs stays in the first cache.
 constexpr long BLOCK = 32;    // The rows of weights in a task.
-constexpr long BAND = 66;     // The most rows of inputs in a task. They stay in the second cache.
 constexpr long NEAREST_PREFETCH = 4096;
 
 enum Kind { DENSE, FP8, FP4, INT4 };
@@ -152,29 +152,37 @@ struct Matrix {
 
 }  // namespace
 
-void product(const Call& call) {
-  const Array &x = call.arguments[0], &bias = call.arguments[1], &out = call.results[0];
-  const long rows = x.shape[0], width = x.shape[1], outputs = out.shape[1];
-  const bool gated = call.settings[0];
-  const Matrix matrix(call.arguments + 2, call.settings + 1, width);
-  const Matrix up(call.arguments + 2 + 5 * gated, call.settings + 1 + 2 * gated, gated ? width : 0);
+void Product::add_rows(long count, long first_weight) {
+  for (long left = ceil_div(count, BAND); left > 0; left--) {
+    long some = ceil_div(count, left);
+    bands[band_count++] = {rows, some, first_weight};
+    rows += some, count -= some;
+  }
+}
+
+void Product::run(const Call& call, const Array& x, const long* sources, long width, Weights weights,
+                  const Array& bias, const Array& out, const long* targets, long outputs) const {
+  const bool gated = weights.gated;
+  const Matrix matrix(weights.arrays, weights.settings, width);
+  const Matrix up(weights.arrays + 5 * gated, weights.settings + 2 * gated, gated ? width : 0);
 
   const bool apart = gated && !up.stages_like(matrix);
   Scratch<> staged(rows * matrix.x_stride), staged_apart(apart ? rows * up.x_stride : 0);
-  call.parallel(rows, 4 * x.size, [&](long row) {
-    matrix.stage(x.type, x.at(row * width), staged + row * matrix.x_stride);
-    if (apart) up.stage(x.type, x.at(row * width), staged_apart + row * up.x_stride);
+  call.parallel(rows, 4 * rows * width, [&](long row) {
+    const char* from = x.at((sources ? sources[row] : row) * width);
+    matrix.stage(x.type, from, staged + row * matrix.x_stride);
+    if (apart) up.stage(x.type, from, staged_apart + row * up.x_stride);
   });
   const float* staged_for_up = apart ? staged_apart : staged;
 
-  const long blocks = ceil_div(outputs, BLOCK), bands = ceil_div(rows, BAND);
-  call.parallel(bands * blocks, rows * outputs * width, [&](long task) {
-    long band = task / blocks, row = rows * band / bands, some = rows * (band + 1) / bands - row;
-    long first = task % blocks * BLOCK, count = least(BLOCK, outputs - first);
+  const long blocks = ceil_div(outputs, BLOCK);
+  call.parallel(band_count * blocks, rows * outputs * width, [&](long task) {
+    const auto [row, some, base] = bands[task / blocks];
+    const long first = task % blocks * BLOCK, count = least(BLOCK, outputs - first);
     alignas(64) float sums[BAND * BLOCK], other[BAND * BLOCK];
-    matrix.multiply(first, count, staged + row * matrix.x_stride, some, sums);
+    matrix.multiply(base + first, count, staged + row * matrix.x_stride, some, sums);
     if (gated) {
-      up.multiply(first, count, staged_for_up + row * up.x_stride, some, other);
+      up.multiply(base + first, count, staged_for_up + row * up.x_stride, some, other);
       for (long i = 0; i < some * BLOCK; i += LANES) {
         Floats gate = load(sums + i);
         store(sums + i, gate / (1 + exponential(-gate)) * load(other + i));
@@ -185,7 +193,17 @@ void product(const Call& call) {
       for (long i = 0; i < some * BLOCK; i += LANES)
         store(sums + i, load(sums + i) + load(other + i % BLOCK));
     }
-    for (long r = 0; r < some; r++)
-      narrow(out.type, sums + r * BLOCK, out.at((row + r) * outputs + first), count);
+    for (long r = row; r < row + some; r++) {
+      char* to = out.at((targets ? targets[r] : r) * outputs + first);
+      narrow(out.type, sums + (r - row) * BLOCK, to, count);
+    }
   });
+}
+
+void matmul(const Call& call) {
+  const Array &x = call.arguments[0], &bias = call.arguments[1], &out = call.results[0];
+  Product product(x.shape[0], 1);
+  product.add_rows(x.shape[0], 0);
+  Weights weights{call.arguments + 2, call.settings + 1, call.settings[0] != 0};
+  product.run(call, x, nullptr, x.shape[1], weights, bias, out, nullptr, out.shape[1]);
 }

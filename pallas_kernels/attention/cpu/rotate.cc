@@ -1,0 +1,60 @@
+// What happens to queries, keys and values before they meet. See `Rotary` in inputs.py.
+#include "native/numbers.h"
+
+namespace {
+
+void turn(float* x, const float* cos, const float* sin, long half) {
+  for (long i = 0; i < half; i++) {
+    float a = x[i], b = x[half + i];
+    x[i] = a * cos[i] - b * sin[i], x[half + i] = b * cos[i] + a * sin[i];
+  }
+}
+
+bool all_finite(const float* x, long padded_count) {
+  Floats zeros = {};
+  for (long i = 0; i < padded_count; i += LANES) zeros += load(x + i) * 0.f;
+  return sum(zeros) == 0;
+}
+
+}  // namespace
+
+void rotate(const Call& call) {
+  const Array &qkv = call.arguments[0], &cos = call.arguments[1], &sin = call.arguments[2];
+  const Array *norms = call.arguments + 3, &scales = call.arguments[5];
+  const Array &queries = call.results[0], &kv = call.results[1];
+  const long batch = kv.shape[0], heads = kv.shape[2], tokens = kv.shape[3], width = kv.shape[4];
+  const long group = queries.shape[3], padded = round_up(width, LANES), half = width / 2;
+  const float query_scale = (scales ? scales.floats()[0] : 1) / __builtin_sqrtf(width);
+  Scratch<> weights(2 * width);
+  for (int i = 0; i < 2; i++) widen(norms[i].type, norms[i].data, weights + i * width, norms[i].size);
+
+  call.parallel(batch * tokens, 8 * qkv.size, [&](long row) {
+    const long request = row / tokens, token = row % tokens;
+    Scratch<> parts((group + 2) * padded);
+    float *key = parts + group * padded, *value = key + padded;
+    parts.clear();
+    for (long head = 0; head < heads; head++) {
+      for (long i = 0; i < group + 2; i++) {
+        float* x = parts + i * padded;
+        widen(qkv.type, qkv.at(((row * heads + head) * (group + 2) + i) * width), x, width);
+        if (x == value) break;
+        if (norms[x == key]) rms_norm(x, weights + (x == key) * width, width, call.settings[0]);
+        turn(x, cos.floats() + row * half, sin.floats() + row * half, half);
+        round_to(qkv.type, x, width);
+      }
+      float* to = queries.floats() + ((request * heads + head) * tokens + token) * group * width;
+      for (long q = 0; q < group; q++)
+        for (long i = 0; i < width; i++) to[q * width + i] = parts[q * padded + i] * query_scale;
+
+      if (scales) {
+        for (long i = 0; i < width; i++) key[i] /= scales.floats()[0], value[i] /= scales.floats()[1];
+        round_to_e4m3(key, 2 * padded);
+      }
+      if (!all_finite(key, 2 * padded))  // See `contain` in inputs.py.
+        for (long i = 0; i < width; i++) key[i] = __builtin_nanf(""), value[i] = 0;
+      for (int i = 0; i < 2; i++)
+        narrow(kv.type, key + i * padded,
+               kv.at((((request * 2 + i) * heads + head) * tokens + token) * width), width);
+    }
+  });
+}

@@ -1,0 +1,32 @@
+// A product in which each run of rows may take a part of the weights of its own.
+#pragma once
+
+#include "native/call.h"
+
+// One matrix, or a gate and then an up matrix. Each has the five arrays and the two settings of
+// `matrix_arguments` in Python.
+struct Weights {
+  const Array* arrays;
+  const double* settings;
+  bool gated;
+};
+
+class Product {
+ public:
+  Product(long most_rows, long most_runs) : bands(most_rows / BAND + most_runs) {}
+
+  // The next `count` rows take the rows of weights from `first_weight` on.
+  void add_rows(long count, long first_weight);
+
+  // Row i reads x[sources[i], width] and writes out[targets[i], outputs]. A null list means i.
+  void run(const Call&, const Array& x, const long* sources, long width, Weights, const Array& bias,
+           const Array& out, const long* targets, long outputs) const;
+
+ private:
+  static constexpr long BAND = 66;  // The most rows in a task. They stay in the second cache.
+  struct Band {
+    long row, count, first_weight;
+  };
+  Scratch<Band> bands;
+  long rows = 0, band_count = 0;
+};
