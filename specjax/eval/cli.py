@@ -7,6 +7,7 @@ from types import ModuleType
 
 from specjax import commands
 from specjax.eval import accept, kernels, parity, profile, round_cost, send_one, throughput
+from specjax.eval.doctor import command as doctor
 from specjax.eval.gsm8k import command as gsm8k
 from specjax.eval.report import show
 
@@ -18,6 +19,7 @@ _COMMANDS = {
     "kernels": kernels,
     "gsm8k": gsm8k,
     "throughput": throughput,
+    "doctor": doctor,
 }
 
 

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from specjax import Engine
 from specjax.engine.runner import Runner
+from specjax.sampling.state import seed_words
 
 
 def on_runner[T](engine: Engine, function: Callable[[Runner], T]) -> T:
@@ -15,3 +18,14 @@ def program_texts(engine: Engine) -> list[str]:
     """The optimized HLO of each step that has been compiled."""
     steps = on_runner(engine, lambda runner: list(runner.executables.values()))
     return [step.as_text() or "" for step in steps]
+
+
+def tokens_counted(engine: Engine, seed: int) -> int:
+    """What the penalties hold for the last request to run, which its seed tells from others."""
+
+    def count(runner: Runner) -> int:
+        sampling = runner.cache.slots.sampling
+        own = (np.asarray(sampling.seed) == seed_words(seed)).all(axis=1)
+        return int(np.asarray(sampling.counts)[own.argmax()].sum())
+
+    return on_runner(engine, count)

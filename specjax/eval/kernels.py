@@ -155,9 +155,9 @@ class _Run:
         return floor.device_seconds(lambda: compiled(copies)) / len(copies) * 1e6
 
 
-def measure(args: argparse.Namespace) -> Report:
-    options = EngineOptions(**commands.engine_options(args))
-    model = empty_model(
+def unloaded_model(options: EngineOptions) -> Decoder:
+    """Its shapes and its kernels, for one device."""
+    return empty_model(
         locate(options.model_path, weights=False),
         None,
         dtype=options.dtype,
@@ -166,6 +166,11 @@ def measure(args: argparse.Namespace) -> Report:
         page_size=options.page_size,
         kv_cache_dtype=options.kv_cache_dtype,
     )
+
+
+def measure(args: argparse.Namespace) -> Report:
+    options = EngineOptions(**commands.engine_options(args))
+    model = unloaded_model(options)
     on_cpu, rows = jax.default_backend() == "cpu", check_int("rows", args.rows, 1, 64)
     chunk = check_int("prefill_rows", args.prefill_rows or (256 if on_cpu else 2048), 1)
     contexts = [

@@ -38,6 +38,14 @@ def _check_path(field: str, value: object) -> str:
     return os.fspath(value)
 
 
+def _kernels() -> Any:
+    def check(field: str, value: object) -> object:
+        own = isinstance(value, pallas_kernels.Kernels)
+        return value if own else check_choice(field, value, pallas_kernels.BACKENDS)
+
+    return _option("auto", str, check, f"the kernels to use: {', '.join(pallas_kernels.BACKENDS)}")
+
+
 def _check_overrides(field: str, value: object) -> object:
     if not isinstance(value, str | Mapping):
         raise InputError(field, f"must be a JSON object, not {value!r}")
@@ -69,7 +77,7 @@ class EngineOptions:
     json_model_override_args: str | Mapping[str, Any] | None = _option(
         None, str, _check_overrides, "a JSON object that overrides entries of config.json"
     )
-    kernels: str = _choice(pallas_kernels.BACKENDS, "the kernels to use")
+    kernels: str = _kernels()  # In Python, a `Kernels` may stand in for a back end's name.
     context_length: int | None = _count(None, "the most tokens in a prompt and its output", 2)
     page_size: int = _count(DEFAULT_PAGE_SIZE, "tokens in a page of the KV cache")
     max_running_requests: int | None = _count(None, "the largest batch")

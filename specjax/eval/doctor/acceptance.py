@@ -1,0 +1,178 @@
+"""Acceptance by depth, and how it moves when one thing about the set-up changes."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import CacheLayout, Context, Drafter, Engine, Observed, SamplingParams, Tree
+from specjax.drafters.base import keeps_state
+from specjax.eval.doctor.finding import Finding
+from specjax.eval.doctor.setup import Sample, Setup, filler, sample
+from specjax.loading.options import FORCE_SINGLE_TOKEN_VARIABLE
+
+_NEXT_TO_NOTHING = 1.1
+_TOKENS_A_TAPPING = 32
+
+
+class _Retapped(Drafter):
+    """Feeds `inner` the layers in tappings[seed], so that one compiled round tries them all."""
+
+    def __init__(self, inner: Drafter, tappings: Sequence[tuple[int, ...]]) -> None:
+        self.inner, self.num_nodes, self.max_depth = inner, inner.num_nodes, inner.max_depth
+        self.reads_next_token = inner.reads_next_token
+        self.feature_layers = tuple(sorted({layer for taps in tappings for layer in taps}))
+        self.choices = jnp.array(np.searchsorted(self.feature_layers, tappings))
+
+    def init_state(self, layout: CacheLayout) -> Any:
+        return self.inner.init_state(layout)
+
+    def observe(self, state: Any, context: Context, observed: Observed) -> Any:
+        chosen = self.choices[context.sampling.seed.max(axis=1)]  # One of its words is zero.
+        features = jnp.stack(observed.features)[chosen.T, jnp.arange(len(chosen))]
+        return self.inner.observe(
+            state, context, dataclasses.replace(observed, features=(*features,))
+        )
+
+    def propose(self, state: Any, context: Context) -> Tree:
+        return self.inner.propose(state, context)
+
+
+def _tappings(given: tuple[int, ...], last: int) -> list[tuple[int, ...]]:
+    """`given`, and what it would be without each of the usual slips."""
+    shifted = [tuple(min(max(layer + by, 0), last) for layer in given) for by in (-1, 1)]
+    usual = [(last,), (2, last // 2, last - 3), (2, last // 2, 3 * last // 4, last)]
+    fitting = [x for x in usual if len(x) == len(given) and 0 <= min(x) <= max(x) <= last]
+    return list(dict.fromkeys([given, *shifted, tuple(sorted(given)), given[::-1], *fitting]))
+
+
+def _layers(setup: Setup) -> Finding:
+    drafter = setup.engine.drafter
+    tappings = _tappings(drafter.feature_layers, setup.engine.model.config.layers)
+    most, found = min(_TOKENS_A_TAPPING, setup.params.max_new_tokens or _TOKENS_A_TAPPING), {}
+    with setup.sibling(drafter=_Retapped(drafter, tappings)) as engine:
+        for seed, taps in enumerate(tappings):
+            params = SamplingParams(max_new_tokens=most, temperature=0, seed=seed)
+            found[taps] = sample(engine, setup.prompts, [params] * len(setup.prompts))
+    given, *others = tappings
+    best = max(others, key=lambda taps: found[taps].accept_length)
+    summary = (
+        f"layers {list(given)} give an accept length of {found[given].accept_length:.2f}, "
+        f"and {list(best)}, the best of {len(others)} others, {found[best].accept_length:.2f}"
+    )
+    details = {str(list(taps)): one.accept_length for taps, one in found.items()}
+    # The text is the same for all, so less of the gap is chance than the rounds' spread suggests.
+    if not found[given].falls_short(found[best], 0.9, 1):
+        return Finding("drafter's layers", "ok", summary, details=details)
+    return Finding(
+        "drafter's layers",
+        "fault" if found[given].falls_short(found[best], 0.75, 2.5) else "warning",
+        summary,
+        f"the drafter is fed the wrong layers, and seems to have been trained on {list(best)}",
+        "check the layer ids in its config.json: some count a layer's input, and some its output",
+        details,
+    )
+
+
+def _by_depth(setup: Setup) -> Finding:
+    base, engine = setup.baseline, setup.engine
+    shares = " ".join(f"{share:.0%}" for share in base.by_depth[:8]) or "none"
+    summary = f"{base.accept_length:.2f} tokens a round; accepted at depth 1, 2, ...: {shares}"
+    details = {"accept_length": base.accept_length, "by_depth": base.by_depth}
+    random = engine.options.load_format == "dummy"
+    if base.accept_length >= _NEXT_TO_NOTHING or random or len(base.lengths) < 32:
+        return Finding(
+            "acceptance", "ok", summary + "; weights are random" * random, details=details
+        )
+    if not keeps_state(engine.drafter):
+        advice = "make a drafter with specjax train"
+        return Finding("acceptance", "warning", summary, "the answers copy little", advice, details)
+    cause = "the drafter is for another model or template, or is fed the wrong layers"
+    advice = "check which model it was trained for, and try --prompts like those it was trained on"
+    return Finding("acceptance", "fault", summary, cause, advice, details)
+
+
+def _change(
+    what: str, worse: Sample, better: Sample, cause: str, advice: str, *, may_fail: bool
+) -> Finding:
+    """`what` has a place for each of the two accept lengths."""
+    check, _, sentence = what.partition(": ")
+    summary = sentence.format(f"{worse.accept_length:.2f}", f"{better.accept_length:.2f}")
+    details = {"accept_lengths": [worse.accept_length, better.accept_length]}
+    if not worse.falls_short(better, 0.8, 2.5):
+        return Finding(check, "ok", summary, details=details)
+    collapsed = may_fail and worse.falls_short(better, 0.5, 4)
+    return Finding(check, "fault" if collapsed else "warning", summary, cause, advice, details)
+
+
+def _batch(setup: Setup) -> Finding:
+    if (slots := setup.engine.max_running_requests) == 1:
+        return Finding("batch size", "skipped", "max_running_requests is 1")
+    copies = -(-slots // len(setup.prompts))
+    full = sample(setup.engine, copies * setup.prompts, copies * setup.each_params, slots)
+    what, pair = f"batch size: {{}} in a batch of {slots}, and {{}} alone", (full, setup.baseline)
+    if full.accept_length > setup.baseline.accept_length:
+        what, pair = f"batch size: {{}} alone, and {{}} in a batch of {slots}", pair[::-1]
+    cause = "the drafter mixes up rows, or its kernels change at some batch size"
+    advice = "halve --max-running-requests until the gap closes, to find the size"
+    return _change(what, *pair, cause, advice, may_fail=True)
+
+
+def _context(setup: Setup) -> Finding:
+    engine, longest = setup.engine, max(map(len, setup.prompts))
+    room = min(engine.context_length, engine.pool_tokens) - (setup.params.max_new_tokens or 0)
+    if (added := min(setup.context, room) - longest) < longest:
+        return Finding("context length", "skipped", "there is no room to double the prompts")
+    before = filler(engine.tokenizer, added)
+    long = sample(engine, [before + prompt for prompt in setup.prompts], setup.each_params)
+    what = f"context length: {{}} after {added} more tokens, and {{}} without them"
+    cause = "the drafter wasn't trained on such positions, or scales RoPE unlike the model"
+    advice = "check max_position_embeddings and the RoPE settings in its config.json"
+    return _change(what, long, setup.baseline, cause, advice, may_fail=False)
+
+
+def _reloaded(setup: Setup) -> Iterator[Finding]:
+    """These may change the text, which alone moves the acceptance of n-grams."""
+    options, learned = setup.engine.options, keeps_state(setup.engine.drafter)
+    variants: dict[str, tuple[bool, dict[str, Any], str]] = {
+        "quantization": (
+            options.quantization is not None,
+            {"quantization": None},
+            "quantizing moves the model's features or its head too far for this drafter",
+        ),
+        "FP8 cache": (
+            setup.engine.model.config.fp8_cache,
+            {"kv_cache_dtype": "auto"},
+            "the cache rounds or clips keys too coarsely",
+        ),
+        "sharding": (
+            options.tp_size > 1,
+            {"tp_size": 1, "ep_size": 1},
+            "the drafter's weights or features are split or joined wrongly between devices",
+        ),
+    }
+    for name, (in_use, changes, cause) in variants.items():
+        if in_use:
+            with Engine(**setup.options | setup.small | changes) as engine:
+                without = setup.sample(engine)
+            what, advice = f"{name}: {{}} with it, and {{}} without", f"do without the {name}"
+            yield _change(what, setup.baseline, without, cause, advice, may_fail=learned)
+            del engine  # Or its weights would stay while the next ones load.
+
+
+def probe(setup: Setup) -> Iterator[Finding]:
+    engine = setup.engine
+    if engine.drafter.num_nodes == 1:
+        yield Finding("acceptance", "skipped", "there is no drafter")
+    elif engine.options.force_single_token_verify:
+        cause = f"force_single_token_verify is on, by its flag or by {FORCE_SINGLE_TOKEN_VARIABLE}"
+        yield Finding("acceptance", "warning", "no draft is ever accepted", cause, "turn it off")
+    else:
+        yield _by_depth(setup)
+        if engine.drafter.feature_layers:
+            yield _layers(setup)
+        for found in itertools.chain((_batch(setup), _context(setup)), _reloaded(setup)):
+            yield dataclasses.replace(found, check=f"acceptance by {found.check}")

@@ -1,0 +1,68 @@
+"""What a round costs against what it gains, and the width at which that is best."""
+
+from collections.abc import Iterator
+
+from specjax import InputError
+from specjax.drafters import MAX_NODES
+from specjax.eval.doctor.finding import Finding
+from specjax.eval.doctor.setup import Sample, Setup
+
+_WORTH_CHANGING = 1.1  # Smaller gains are within the noise of so short a run.
+
+
+def _speed(sample: Sample) -> float:
+    return sum(sample.lengths) / sample.seconds if sample.lengths else 0.0
+
+
+def _climb(setup: Setup, found: dict[int, Sample]) -> None:
+    """Doubles the width while that helps, and then halves it."""
+    (start,) = found
+    for factor in (2, 0.5):
+        last = start
+        while 2 <= (width := int(last * factor)) <= MAX_NODES:
+            try:
+                with setup.sibling(speculative_num_draft_tokens=width) as engine:
+                    found[width] = setup.sample(engine)
+            except InputError:  # The drafter has no such tree.
+                break
+            if _speed(found[width]) <= _speed(found[last]):
+                break
+            last = width
+
+
+def probe(setup: Setup) -> Iterator[Finding]:
+    engine = setup.engine
+    if (nodes := engine.drafter.num_nodes) == 1 or engine.options.force_single_token_verify:
+        yield Finding("round cost", "skipped", "no draft can be accepted")
+        return
+    with setup.sibling(speculative_algorithm="NONE") as other:
+        plain = _speed(setup.sample(other))
+    if not (plain and setup.baseline.lengths):
+        yield Finding("round cost", "skipped", "the answers ended before any round")
+        return
+    found, length = {nodes: setup.baseline}, setup.baseline.accept_length
+    gain = _speed(setup.baseline) / plain
+    summary = (
+        f"a round of {nodes} nodes costs {length / gain:.2f} plain steps of {1e3 / plain:.3g} ms "
+        f"and brings {length:.2f} tokens, so one request runs {gain:.2f} times as fast"
+    )
+    details = {"plain_ms": 1e3 / plain, "break_even": length / gain, "speed_up": gain}
+    if gain >= 1:
+        yield Finding("round cost", "ok", summary, details=details)
+    else:
+        cause = "speculation doesn't pay here: a round costs more plain steps than it saves"
+        advice = "leave adaptive width on, which falls back to plain steps, or train a drafter"
+        yield Finding("round cost", "warning", summary, cause, advice, details)
+
+    _climb(setup, found)
+    gains = {1: 1.0} | {width: _speed(found[width]) / plain for width in sorted(found)}
+    best = max(gains, key=gains.__getitem__)
+    tried = ", ".join(f"{gains[width]:.2f} at {width}" for width in sorted(found))
+    summary, details = f"the best is {best}; the speed-up is {tried} nodes", {"best": best}
+    details |= {f"speed_up_at_{width}": x for width, x in gains.items()}
+    if best == 1 or gains[best] < _WORTH_CHANGING * gain:
+        yield Finding("width", "ok", summary, details=details)
+    else:
+        cause = f"{nodes} nodes are too {'few' if best > nodes else 'many'} for one request here"
+        advice = f"--speculative-num-draft-tokens {best}"
+        yield Finding("width", "warning", summary, cause, advice, details)

@@ -1,0 +1,182 @@
+"""Plain against speculative output and, if they differ, which part of a round is to blame."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import specjax
+from specjax import Engine, Result, SamplingParams
+from specjax.eval import inside
+from specjax.eval.compare import Difference, first_difference, tolerance
+from specjax.eval.doctor.finding import Finding
+from specjax.eval.doctor.setup import Setup
+from specjax.eval.replay import ReplayDrafter
+from specjax.layers.paged import PagedKV
+from specjax.models.decoder import Decoder
+from specjax.step.cache import Batch, Cache
+
+_MODES: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.8},
+    "penalized": {"temperature": 0, "frequency_penalty": 1.5, "repetition_penalty": 1.3},
+}
+_PROMPTS, _TOKENS = 2, 32  # For each mode.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    mode: str
+    number: int
+    prompt: list[int]
+    params: SamplingParams
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    drafter: str
+    nodes: int
+    results: list[Result]
+    counted: int  # The tokens that the device counted for the last request's penalties.
+
+
+def _run(name: str, engine: Engine, requests: Sequence[_Request]) -> _Run:
+    *others, last = requests
+    results = engine.generate([x.prompt for x in others], [x.params for x in others])
+    results += engine.generate([last.prompt], last.params)  # Alone, so that its slot is kept.
+    counted = inside.tokens_counted(engine, results[-1].seed)
+    return _Run(name, engine.drafter.num_nodes, results, counted)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _RopeAhead:
+    rope: Any
+    by: jax.Array
+
+    def cos_sin(self, positions: jax.Array, size: int) -> Any:
+        return self.rope.cos_sin(positions + self.by[:, None], size)
+
+
+@jax.jit
+def _logprobs_if_short(
+    model: Decoder, cache: Cache, token: jax.Array, short: jax.Array, ahead: jax.Array
+) -> jax.Array:
+    """After `token`, with the last short[b] keys hidden and its position put ahead[b] forward."""
+    rope: Any = _RopeAhead(model.config.rope, ahead)
+    model.config = dataclasses.replace(model.config, rope=rope)  # Under jit, a copy of the model.
+    table = jnp.tile(Batch.whole(cache.layout).page_table, (len(short), 1))
+    cached = PagedKV(cache.pool, table, jnp.maximum(cache.slots.length - short, 0))
+    ran = model.forward(
+        jnp.full((len(short), 1), token), cached, jnp.ones((len(short), 1, 1), bool)
+    )
+    return jax.nn.log_softmax(model.logits(ran.hidden)[:, 0, : model.config.token_count])
+
+
+def _missing_prefix(model: Decoder, prompt: list[int], result: Result, nodes: int) -> int:
+    """How many hidden keys reproduce what the first round computed at its root; 0 if none do."""
+    if not result.top_logprobs or len(result.token_ids) < 2:
+        return 0
+    cache = specjax.init_cache(model, context_length=len(prompt) + 2)
+    cache, _ = specjax.prefill(model, specjax.Drafter(), cache, [prompt])
+    # The token's own position may have slipped with the prefix, or not.
+    short = np.tile(np.arange(nodes + 1), 2)
+    ahead = short * (np.arange(len(short)) > nodes)
+    logprobs = np.asarray(_logprobs_if_short(model, cache, result.token_ids[0], short, ahead))
+    seen = result.top_logprobs[1]
+    errors = np.abs(logprobs[:, list(seen)] - list(seen.values())).max(axis=1)
+    explained = errors[0] > max(tolerance(model), 1e-3) and errors.min() < errors[0] / 5
+    return int(short[errors.argmin()]) if explained else 0
+
+
+def _blame(
+    model: Decoder, run: _Run, request: _Request, result: Result, found: Difference
+) -> tuple[str, str]:
+    """The cause and the advice, from the simplest request that differs."""
+    if request.mode == "sampled":
+        cause = "greedy output is right, so a draft is sampled with another position's noise"
+        return cause, "check the positions that verify passes to choose"
+    if request.mode == "penalized":
+        cause = "only penalized output differs, so a node isn't penalized for exactly its ancestors"
+        return cause, "check the drafted tokens that verify passes to choose"
+    if short := _missing_prefix(model, request.prompt, result, run.nodes):
+        size = ", the draft count" if short >= run.nodes - 1 else ""
+        return (
+            f"verification sees a prefix short by {short} tokens{size}: hiding as many from a "
+            "plain step gives the same logprobs",
+            "pass attention the committed length as it is, since drafts are not in the pool",
+        )
+    if found.position == 0:
+        cause = (
+            "the first token comes from prefill, so the chunk or the batch changes a row's result"
+        )
+    elif found.position == 1:
+        cause = "a tree's root already differs, so the kernels compute many rows unlike one"
+    else:
+        cause = "the first root is right, so a node sees the wrong keys, or the wrong ones are kept"
+    return cause, "see the kernels probe, and compare with --kernels reference"
+
+
+def _counts(runs: Sequence[_Run]) -> Finding:
+    for run in runs:
+        if run.counted != (committed := len(run.results[-1].token_ids)):
+            return Finding(
+                "penalties",
+                "fault",
+                f"{run.counted} tokens were counted for {committed} committed, with {run.drafter}",
+                "discarded tokens are counted in the penalties"
+                if run.counted > committed
+                else "the penalties miss some of a round's tokens",
+                "count exactly the accepted tokens, in commit",
+            )
+    return Finding("penalties", "ok", "only committed tokens are counted")
+
+
+def probe(setup: Setup) -> Iterator[Finding]:
+    model, modes = (
+        setup.engine.model,
+        itertools.product(_MODES, enumerate(setup.prompts[:_PROMPTS])),
+    )
+    common: dict[str, Any] = {
+        "max_new_tokens": min(_TOKENS, setup.params.max_new_tokens or _TOKENS),
+        "top_logprobs": 5,
+    }
+    requests = [
+        _Request(mode, number, prompt, SamplingParams(seed=1 + i, **common, **_MODES[mode]))
+        for i, (mode, (number, prompt)) in enumerate(modes)
+    ]
+    with setup.sibling(speculative_algorithm="NONE") as engine:
+        plain = _run("plain decoding", engine, requests).results
+    runs = [_run(type(setup.engine.drafter).__name__, setup.engine, requests)]
+    for forced, name in enumerate(("replayed drafts", "replayed drafts cut to one token")):
+        drafter = ReplayDrafter(plain)
+        with setup.sibling(drafter=drafter, force_single_token_verify=bool(forced)) as engine:
+            runs.append(_run(name, engine, requests))
+
+    counts, ties = _counts(runs), 0
+    for (i, request), run in itertools.product(enumerate(requests), runs):
+        found = first_difference(model, request.prompt, request.params, plain[i], run.results[i])
+        if found and not found.near_tie:
+            where = f"{request.mode} prompt {request.number} with {run.drafter}"
+            blame = _blame(model, run, request, run.results[i], found)
+            if request.mode == "penalized" and counts.cause and counts.advice:
+                blame = counts.cause, counts.advice
+            summary = f"{where} differs at output token {found.position}: {found.description}"
+            yield Finding("identity", "fault", summary, *blame, dataclasses.asdict(found))
+            break
+        ties += bool(found)
+    else:
+        tokens, allowed = (
+            sum(len(x.token_ids) for run in runs for x in run.results),
+            tolerance(model),
+        )
+        how = f"with logprobs within {allowed}" if allowed else "bit for bit"
+        flips = f", but for {ties} flips at near ties" * bool(ties)
+        summary = (
+            f"{tokens} greedy, sampled and penalized tokens equal plain decoding's, {how}{flips}"
+        )
+        yield Finding("identity", "ok", summary, details={"tokens": tokens, "near_ties": ties})
+    yield counts

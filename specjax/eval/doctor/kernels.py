@@ -1,0 +1,123 @@
+"""Each kernel against its reference, on the arguments that the model and the drafter give it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import REFERENCE, Kernels, Quantized
+from specjax import Engine, EngineOptions, SamplingParams
+from specjax.eval.doctor.finding import Finding
+from specjax.eval.doctor.setup import Setup, filler
+from specjax.eval.kernels import unloaded_model
+
+_NOT_OPERATIONS = "padded_rows", "prepare"
+_CHUNK = 128
+
+
+def allowed_error(dtype: np.dtype) -> float:
+    """About ten roundings in 16 bits. In 32, room for a GPU's shortened products."""
+    return 2e-3 if dtype == jnp.float32 else 2e-2
+
+
+def error_of(ours: Any, expected: Any) -> float:
+    """The root mean square of the rows' relative errors. For indices, the share that is missed.
+
+    Padding rows may hold anything, and the reference leaves them zero or passes on their NaN.
+    """
+    ours, rows = (np.asarray(x).reshape(-1, x.shape[-1]) for x in (ours, expected))
+    if jnp.issubdtype(rows.dtype, jnp.integer):
+        return float(np.mean([~np.isin(b, a) for a, b in zip(ours, rows, strict=True)]))
+    with np.errstate(all="ignore"):
+        ours, rows = ours.astype(np.float64), rows.astype(np.float64)
+        sizes = np.linalg.norm(rows, axis=1)
+        errors = (np.linalg.norm(ours - rows, axis=1) / sizes)[np.isfinite(sizes) & (sizes > 0)]
+        error = np.sqrt(np.square(errors).sum() / max(len(errors), 1))
+    return float(np.fmin(error, 1e9))  # Not NaN, which fails no comparison and isn't JSON.
+
+
+def is_quantized(x: object) -> bool:
+    return isinstance(x, Quantized)
+
+
+def kernels_in_use(setup: Setup) -> tuple[Kernels, np.dtype]:
+    model = unloaded_model(EngineOptions(**setup.options))
+    return model.kernels, model.dtype
+
+
+def _describe(name: str, args: tuple[Any, ...]) -> str:
+    def shape(x: Any) -> str:
+        return "x".join(map(str, x.shape)) + (f" {x.kind}" if is_quantized(x) else "")
+
+    return f"{name}({', '.join(shape(x) for x in args if hasattr(x, 'shape'))})"
+
+
+def checked(kernels: Kernels, dtype: np.dtype, errors: dict[str, float]) -> Kernels:
+    """`kernels`, but the first call of each kind also runs the reference, and notes the error.
+
+    Weights stay as they are stored, which the reference needs, and are prepared at each call.
+    """
+    seen = set()
+
+    def note(call: str, ours: Any, expected: Any) -> None:
+        each = jax.tree.leaves(jax.tree.map(error_of, ours, expected))
+        errors[call] = max(errors.get(call, 0.0), *each)
+
+    def operation(name: str, *args: Any, **static: Any) -> Any:
+        ready = [kernels.prepare(x, dtype) if is_quantized(x) else x for x in args]
+        result = getattr(kernels, name)(*ready, **static)
+        if (kind := str((name, jax.tree.map(jax.typeof, args), static))) not in seen:
+            seen.add(kind)
+            expected = getattr(REFERENCE, name)(*args, **static)
+            jax.debug.callback(functools.partial(note, _describe(name, args)), result, expected)
+        return result
+
+    own: dict[str, Any] = {name: functools.partial(operation, name) for name in _own(kernels)}
+    return dataclasses.replace(kernels, prepare=REFERENCE.prepare, **own)
+
+
+def _own(kernels: Kernels) -> list[str]:
+    """The operations that may give another result than the reference."""
+    fields: dict[str, Callable[..., Any]] = {
+        k: v for k, v in vars(REFERENCE).items() if callable(v)
+    }
+    changed = {name for name, value in fields.items() if getattr(kernels, name) is not value}
+    return [x for x in fields if x not in _NOT_OPERATIONS and {x, "prepare"} & changed]
+
+
+def probe(setup: Setup) -> Iterator[Finding]:
+    (kernels, dtype), errors = kernels_in_use(setup), dict[str, float]()
+    if not _own(kernels):
+        yield Finding("kernels", "skipped", "the reference kernels themselves are in use")
+        return
+    changes = {"max_running_requests": 1, "num_continuous_decode_steps": 1}
+    options: dict[str, Any] = {"chunked_prefill_size": _CHUNK} | setup.options | changes
+    options["kernels"] = checked(kernels, dtype, errors)
+    with Engine(**options) as engine:
+        # Two chunks, so that prefill meets a past too.
+        length = min(2 * options["chunked_prefill_size"] - 3, engine.context_length - 8)
+        params = SamplingParams(max_new_tokens=6, temperature=0, ignore_eos=True)
+        engine.generate([filler(engine.tokenizer, max(length, 1))], params)
+    jax.effects_barrier()
+
+    # With an FP8 cache, a key that rounds the other way moves by a whole step of e4m3.
+    allowed = max(allowed_error(dtype), 2e-2 * engine.model.config.fp8_cache)
+    for name in dict.fromkeys(call.partition("(")[0] for call in errors):
+        own = {call: error for call, error in errors.items() if call.startswith(f"{name}(")}
+        worst, check = max(own, key=own.__getitem__), f"{kernels.name} {name}"
+        if own[worst] <= allowed:
+            summary = f"{len(own)} shapes agree with the reference within {own[worst]:.1e}"
+            yield Finding(check, "ok", summary, details=own)
+            continue
+        yield Finding(
+            check,
+            "fault",
+            f"{worst} is off its reference by {own[worst]:.2g}, where {allowed} is allowed",
+            f"the {kernels.name} kernel is wrong for these arguments on this device",
+            "run with --kernels reference, and add this shape to the kernel's tests",
+            own,
+        )

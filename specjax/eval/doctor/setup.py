@@ -1,0 +1,132 @@
+"""The set-up under examination, and the engines and runs that its probes share."""
+
+import argparse
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax import Engine, EngineError, SamplingParams, commands
+from specjax.errors import check_int
+from specjax.eval import prompts
+from specjax.loading.tokenizer import Tokenizer
+
+_SMALL_CHUNK = 64  # The widest that has a single shape of prefill.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """How some requests decoded."""
+
+    lengths: list[int]  # The tokens of each round.
+    seconds: float  # From each request's first token to its last.
+
+    @property
+    def accept_length(self) -> float:
+        return statistics.fmean(self.lengths or [1])
+
+    @property
+    def by_depth(self) -> list[float]:
+        """The share of rounds that accepted a draft at depth 1, 2, ..."""
+        depths = range(1, max(self.lengths, default=0))
+        return [statistics.fmean(n > depth for n in self.lengths) for depth in depths]
+
+    def falls_short(self, other: "Sample", share: float, deviations: float) -> bool:
+        """Whether it accepts under `share` of the other's drafts, and not by chance."""
+        if min(len(self.lengths), len(other.lengths)) < 2:
+            return False
+        noise = sum(statistics.variance(x.lengths) / len(x.lengths) for x in (self, other)) ** 0.5
+        ours, theirs = self.accept_length - 1, other.accept_length - 1
+        return ours < share * theirs and theirs - ours > deviations * noise
+
+
+def sample(
+    engine: Engine, given: Sequence[list[int]], params: Sequence[SamplingParams], batch: int = 1
+) -> Sample:
+    """Runs the requests `batch` at a time, from an empty prefix cache."""
+    engine.flush_cache()
+    lengths, seconds = [], 0.0
+    for start in range(0, len(given), batch):
+        began: dict[int, float] = {}
+        for delta in engine.stream(given[start : start + batch], params[start : start + batch]):
+            if delta.index in began and delta.token_ids:
+                lengths.append(len(delta.token_ids))
+            now = time.perf_counter()
+            began.setdefault(delta.index, now)
+            if delta.result and delta.result.error:
+                raise EngineError(delta.result.error)
+            seconds += now - began[delta.index] if delta.result else 0
+    return Sample(lengths, seconds)
+
+
+def filler(tokenizer: Tokenizer | None, length: int) -> list[int]:
+    """Ordinary text, over and over."""
+    text = prompts.EDITING.partition("\n\n")[2] + "\n\n"
+    return np.resize(tokenizer.encode(text) if tokenizer else np.arange(10, 99), length).tolist()
+
+
+class Setup:
+    """Its engine loads when a probe first needs it, so earlier ones have the memory."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.params = args, commands.sampling_params(args)
+        self._count = check_int("num_prompts", args.num_prompts, 1)
+        self._read = prompts.spread(prompts.read_files(args), self._count)
+        on_cpu = jax.default_backend() == "cpu"
+        self.context = (1024 if on_cpu else 4096) if args.context is None else args.context
+        check_int("context", self.context, 1)
+        defaults: dict[str, Any] = {
+            "max_total_tokens": 2 * self.context + (4096 if on_cpu else 2**15)
+        }
+        if on_cpu:
+            defaults["max_running_requests"] = 4
+        # Adaptive width goes by the clock, so no two runs would accept alike.
+        self.options = commands.engine_options(args, **defaults)
+        self.options["disable_adaptive_width"] = True
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        return Engine(**self.options)
+
+    @functools.cached_property
+    def prompts(self) -> list[list[int]]:
+        read = [prompts.from_file(self.engine, prompt) for prompt in self._read]
+        return read or prompts.built_in(self.engine, self._count)
+
+    @property
+    def each_params(self) -> list[SamplingParams]:
+        seed = self.params.seed or 0
+        return [dataclasses.replace(self.params, seed=seed + i) for i in range(len(self.prompts))]
+
+    @functools.cached_property
+    def baseline(self) -> Sample:
+        """The set-up as it is, one request at a time."""
+        return self.sample(self.engine)
+
+    @property
+    def small(self) -> dict[str, Any]:
+        """Options for a second engine that needs little memory and few compilations."""
+        longest = max(map(len, self.prompts)) + (self.params.max_new_tokens or 0)
+        return {
+            "max_running_requests": 1,
+            "chunked_prefill_size": _SMALL_CHUNK,
+            "max_total_tokens": longest + 2 * self.engine.options.page_size,
+        }
+
+    def sibling(self, **changes: Any) -> Engine:
+        return self.engine.sibling(**self.small | changes)
+
+    def sample(self, engine: Engine) -> Sample:
+        # A program's first run also loads it.
+        engine.generate(self.prompts[:1], SamplingParams(max_new_tokens=3, temperature=0))
+        return sample(engine, self.prompts, self.each_params)
+
+    def close(self) -> None:
+        """The next probe that needs the engine loads it again."""
+        if engine := vars(self).pop("engine", None):
+            engine.close()
