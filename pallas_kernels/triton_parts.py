@@ -17,7 +17,7 @@ type Ref = Any
 BLOCKS = 512  # Work is split until there are about this many, a few for each multiprocessor.
 
 
-def tile_size(count: int, most: int) -> int:
+def tile_size(count: int, most: int = 2**16) -> int:
     """A power of two that covers `count` if it may. Tensor cores take no fewer than 16."""
     return max(16, min(most, pl.next_power_of_2(count)))
 
@@ -47,9 +47,9 @@ def from_half(bits: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
 
 
-def from_e4m3(signed: jax.Array) -> jax.Array:
+def from_e4m3(signed: jax.Array, times: float = 1) -> jax.Array:
     """The e4m3fn in the high byte of an int16, as float32. NaN comes out as 480."""
-    return from_half(signed >> 1 & ~0x407F) * 256
+    return from_half(signed >> 1 & ~0x407F) * (256.0 * times)
 
 
 def launch(

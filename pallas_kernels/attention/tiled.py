@@ -7,7 +7,7 @@ The kernel takes:
                  in place of 2, a key's first `value_width` columns are its value.
     past         with a pool of the same form, or None
     visible      bool [batch, tokens, keys], or None if each token follows the one before
-    scale        float32 [1], for the scores
+    scale        float32 [1], which takes scores to powers of two
     group, value_width
 
 It returns float32 [batch, kv_heads, tokens * group, value_width].
@@ -15,6 +15,7 @@ It returns float32 [batch, kv_heads, tokens * group, value_width].
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -33,7 +34,7 @@ def advance(state: Softmax, scores: jax.Array, weigh: Callable[[jax.Array], jax.
     """In a kernel: takes in scores [rows, keys]. `weigh` multiplies weights by the values."""
     top, total, out = state
     new_top = jnp.maximum(top, scores.max(axis=1, keepdims=True))
-    weights, shrink = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+    weights, shrink = jnp.exp2(scores - new_top), jnp.exp2(top - new_top)
     total = total * shrink + weights.sum(axis=1, keepdims=True)
     return new_top, total, out * shrink + weigh(weights)
 
@@ -61,7 +62,8 @@ class Attention:
             kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
         scales = jnp.ones(2) if rotary.cache_scales is None else rotary.cache_scales
         q = q.swapaxes(1, 2).reshape(batch, kv_heads, tokens * group, width)
-        out = self.kernel(q, contain(kv), past, visible, scales[:1] * width**-0.5, group, width)
+        scale = scales[:1] * (width**-0.5 / math.log(2))
+        out = self.kernel(q, contain(kv), past, visible, scale, group, width)
         out = (out * scales[1]).astype(qkv.dtype).reshape(batch, kv_heads, tokens, -1)
         out = out.swapaxes(1, 2).reshape(batch * tokens, -1)
         return jnp.pad(out, ((0, len(qkv) - len(out)), (0, 0))), new_kv
@@ -79,5 +81,6 @@ class Attention:
     ) -> jax.Array:
         batch, tokens, heads, width = q.shape
         rows, kv = q.reshape(batch, 1, tokens * heads, width), keys[:, None, None].astype(q.dtype)
-        out = self.kernel(rows, kv, past, visible, jnp.array([scale]), heads, value_width)
+        factor = jnp.array([scale / math.log(2)])
+        out = self.kernel(rows, kv, past, visible, factor, heads, value_width)
         return out.reshape(batch, tokens, heads, value_width).astype(q.dtype)

@@ -19,6 +19,7 @@ from pallas_kernels.matmul.tiled import dot
 from pallas_kernels.triton_parts import Ref
 
 _MOST_SPLITS = 128
+_SUMS = 128 * 128  # The most that a block holds in registers.
 
 
 def _as_rows(x: jax.Array) -> jax.Array:
@@ -50,9 +51,11 @@ def attend(
     """See `tiled`."""
     (batch, heads, rows, width), (_, parts, _, keys, _) = q.shape, kv.shape
     # Tiles are powers of two, so 576 columns go as 512 and 64. The first piece covers a value.
-    first = triton.tile_size(value_width, 2**16)
-    pieces = [(0, first)] + [(first, triton.tile_size(width - first, 2**16))] * (width > first)
-    size, span = triton.tile_size(rows, 64 if first <= 256 else 32), 64 if first <= 128 else 32
+    first = triton.tile_size(value_width)
+    pieces = [(0, first)]
+    if width > first:
+        pieces.append((first, triton.tile_size(width - first)))
+    size, span = triton.tile_size(rows, min(128, _SUMS // first)), 64 if first <= 128 else 32
     tiles, splits = pl.cdiv(rows, size), 1
     if past is not None:
         (_, pages, _, _, page_size, _), room = past.pool.shape, past.page_table.shape[1]
@@ -106,7 +109,7 @@ def attend(
             end = jnp.minimum((split + 1) * share, blocks)
             state = jax.lax.fori_loop(split * share, end, committed, state)
         needed = keys if visible is not None else pl.cdiv((tile + 1) * size, group)
-        end = jnp.where(split == splits - 1, pl.cdiv(jnp.minimum(needed, keys), span), 0)
+        end = pl.cdiv(jnp.minimum(needed, keys), span) * (split == splits - 1)
         state = jax.lax.fori_loop(0, end, uncommitted, state)
         for out, value in zip(outs, state, strict=True):
             triton.write(out, (which * splits + split) * rows + places, real, 0, value)
@@ -119,8 +122,8 @@ def attend(
         name="attend",
         grid=(tiles, splits, batch * heads),
         out=[jax.ShapeDtypeStruct((math.prod(shape), n), jnp.float32) for n in (1, 1, value_width)],
-        warps=8 if size * first > 64 * 128 else 4,
-        large=first > 256,
+        warps=8 if size * first >= _SUMS else 4,
+        large=size * first >= _SUMS or first > 256,
         interpret=interpret,
     )(
         _as_rows(q),
@@ -130,5 +133,5 @@ def attend(
         scale,
     )
     top, total, out = (x.reshape(*shape, -1) for x in results)
-    weights = jnp.exp(top - top.max(axis=2, keepdims=True))
+    weights = jnp.exp2(top - top.max(axis=2, keepdims=True))
     return (out * weights).sum(axis=2) / (total * weights).sum(axis=2)

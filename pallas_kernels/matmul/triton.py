@@ -34,12 +34,12 @@ def pack(weight: Words) -> Words:
     return dataclasses.replace(weight, words=words, scales=scales)
 
 
-def _scale(held: jax.Array) -> jax.Array:
+def _scale(held: jax.Array, times: float) -> jax.Array:
     if held.dtype == jnp.int8:
-        return triton.from_e4m3(held.astype(jnp.int16) << 8)
+        return triton.from_e4m3(held.astype(jnp.int16) << 8, times)
     if held.dtype == jnp.uint8:
-        return jax.lax.bitcast_convert_type(held.astype(jnp.uint32) << 23, jnp.float32)
-    return held.astype(jnp.float32)
+        held = jax.lax.bitcast_convert_type(held.astype(jnp.uint32) << 23, jnp.float32)
+    return held.astype(jnp.float32) * times
 
 
 def _run(words: jax.Array, kind: str, run: int) -> jax.Array:
@@ -75,7 +75,7 @@ def _runs(weight: Ref, rows: jax.Array, live: jax.Array, unit: jax.Array) -> Ite
         values = _run(words, weight.kind, run).reshape(len(rows), max(1, groups // runs), -1)
         if weight.kind == "int4":
             values -= (8 if zeros is None else zeros[run].astype(jnp.float32)) * (1 / shrinkage)
-        values *= shrinkage if scales is None else _scale(scales[run]) * shrinkage
+        values *= shrinkage if scales is None else _scale(scales[run], shrinkage)
         yield values.reshape(len(rows), -1)
 
 
@@ -91,13 +91,16 @@ def product(
     n, units = weights[0].shape[0], pl.cdiv(x.shape[1], UNIT)
     matrices = gather = None
     if routing is None:
-        rows, size = len(x), triton.tile_size(len(x), 128)
+        rows, size = len(x), triton.tile_size(len(x), 64)
     else:
         n, matrices = n // routing.count, routing.matrices
         gather = None if routing.rows is None else routing.rows.ravel()
         rows = len(x if gather is None else gather)
         size = rows // len(matrices)
-    width = triton.tile_size(n, 128 // len(weights))
+    # Triton deals out a tile's longer side to the warps. Were that the rows, each warp would
+    # widen the same codes.
+    wide = size == 64 and all(isinstance(weight, Words) for weight in weights)
+    width = triton.tile_size(n, 128 if wide else 128 // len(weights))
     grid = pl.cdiv(rows, size), pl.cdiv(n, width)
     # A split reads enough of the weight to be worth the partial sums that it writes.
     share = max(pl.cdiv(units, max(1, triton.BLOCKS // (grid[0] * grid[1]))), 4, size // 8)
@@ -139,8 +142,8 @@ def product(
         name="product",
         grid=(*grid, splits),
         out=[shape] * (len(weights) if splits > 1 else 1),
-        warps=8 if size > 64 else 4,
-        large=size > 32,
+        warps=4 * len(weights) if wide else 4,
+        large=size == 64,
         interpret=interpret,
     )(x, list(weights), matrices, gather)
     return gated(*(out.reshape(splits, rows, n).sum(axis=0) for out in outs)).astype(dtype)
