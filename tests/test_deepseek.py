@@ -106,21 +106,17 @@ def test_a_group_that_is_left_out_loses_even_to_negative_scores():
 
 
 @pytest.mark.parametrize(
-    ("name", "scheme", "most"),
-    [
-        pytest.param("deepseek_v32", "fp8", 0.15, marks=pytest.mark.slow),
-        ("deepseek_v3", "nvfp4", 0.15),
-    ],
+    ("name", "scheme"),
+    [pytest.param("deepseek_v32", "fp8", marks=pytest.mark.slow), ("deepseek_v3", "nvfp4")],
 )
-def test_published_layouts_stay_quantized_and_close(name, scheme, most, tmp_path):
-    (expected, tokens), folder = recorded(name), published(name, scheme, tmp_path)
+def test_published_layouts_stay_quantized_and_mean_what_they_should(name, scheme, tmp_path):
+    tokens, folder = recorded(name)[1][None, :32], published(name, scheme, tmp_path)
+    plain = load_model(published(name, scheme, tmp_path / "plain", unpacked=True), dtype="float32")
     model = load_model(folder, dtype="float32")
     layer = model.layers[1]
     assert layer.mlp.downs.get_value().codes.dtype == layer.attention.out.get_value().codes.dtype
     assert isinstance(layer.mlp.router.get_value(), jax.Array)
-    logits = forward(model, tokens[None, :24])[0][:, expected["columns"]]
-    gap = np.linalg.norm(logits - expected["logits"][:24]) / np.linalg.norm(logits)
-    assert 1e-3 < gap < most
+    np.testing.assert_allclose(forward(model, tokens), forward(plain, tokens), atol=1e-4)
     head = build_drafter(EngineOptions(folder, speculative_eagle_topk=1), model, None).model.layers[
         0
     ]
