@@ -10,6 +10,7 @@ from specjax.drafters import (
     Tree,
 )
 from specjax.engine.engine import Engine
+from specjax.engine.following import follow
 from specjax.engine.output import Delta, Result
 from specjax.errors import EngineError, InputError
 from specjax.loading.model import load_model
@@ -36,6 +37,7 @@ __all__ = [
     "SamplingParams",
     "StandaloneDrafter",
     "Tree",
+    "follow",
     "init_cache",
     "load_model",
     "load_tokenizer",

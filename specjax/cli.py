@@ -90,10 +90,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     generate.add_argument("--json", action="store_true", help="print the whole result as JSON")
     commands.add_sampling_flags(generate, max_new_tokens=512)
     commands.add_engine_flags(generate)
+    commands.add_dry_run_flags(generate)
     generate.set_defaults(run=_generate)
 
     serve = choices.add_parser("serve", help="serve gRPC and HTTP")
     serving_options.add_arguments(serve)
+    commands.add_dry_run_flags(serve)
     serve.set_defaults(run=_serve)
 
     _add_convert_flags(choices.add_parser("convert", help="write a model as an Orbax checkpoint"))

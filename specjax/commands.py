@@ -11,10 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from specjax.engine.dry_run import device_memory, dry_run
 from specjax.engine.engine import Engine
+from specjax.engine.following import follow
 from specjax.engine.prompts import Prompt
 from specjax.errors import EngineError, InputError
 from specjax.loading.options import EngineOptions
+from specjax.loading.room import claim_the_gpus
 from specjax.loading.source import parse_object
 from specjax.sampling.params import SamplingParams
 
@@ -116,6 +119,19 @@ def find_serving() -> None:
         sys.path.append(str(Path(__file__).parents[1] / "serving"))
 
 
+def add_dry_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sizing").add_argument
+    add("--dry-run", action="store_true", help="only say what fits; needs no weights or devices")
+    add("--device-memory", metavar="SIZE", help="for --dry-run, as in 141GB; default: this GPU's")
+
+
+def _dry_run(args: argparse.Namespace) -> int:
+    if not args.dry_run:
+        raise InputError("device_memory", "is only for --dry-run")
+    print(dry_run(EngineOptions(**engine_options(args)), device_memory(args.device_memory)))
+    return 0
+
+
 def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     """Calls the chosen command's `run(args)`, and returns the exit status."""
     logging.basicConfig(format="%(message)s")
@@ -125,6 +141,12 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     args = parser.parse_args(argv)
     try:
+        if getattr(args, "dry_run", False) or getattr(args, "device_memory", None):
+            return _dry_run(args)
+        if getattr(args, "node_rank", None):
+            claim_the_gpus()
+            follow(**engine_options(args))
+            return 0
         return args.run(args) or 0
     except (InputError, EngineError) as error:
         print("error:", *str(error).split(), file=sys.stderr)

@@ -10,7 +10,6 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
-from pallas_kernels import REFERENCE
 from specjax import Engine
 from specjax.engine.core import Job
 
@@ -74,7 +73,7 @@ def random_prompt(seed, length):
 
 def on_core(engine, function):
     """Calls function(core) on the engine's thread, which turns only when the function says so."""
-    return engine._loop.call(function).result()
+    return engine._replicas.loops[0].call(function).result()
 
 
 def jobs_for(engine, prompts, params):
@@ -103,9 +102,7 @@ def assert_idle(engine):
 
 def assert_same_output(engine, results, expected):
     """Bit for bit, where the engine's kernels promise that."""
-    kernels, config = engine.model.kernels, engine.model.config
-    borrows = config.experts and kernels.sparse_attention is REFERENCE.sparse_attention
-    slack = 0 if kernels.row_invariant and not borrows else 1e-4
+    slack = 0 if engine.model.kernels.row_invariant else 1e-4
     for ours, theirs in zip(results, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, rtol=0, atol=slack)

@@ -14,11 +14,13 @@ from specjax import (
     SamplingParams,
     init_cache,
     load_model,
+    load_tokenizer,
     prefill,
     propose,
 )
 from specjax.drafters import search, shifted
 from specjax.layers.experts import ExpertsConfig, route
+from specjax.loading import chat
 from specjax.loading.config import read_config
 from specjax.loading.convert import convert
 from specjax.loading.drafter import build_drafter
@@ -171,3 +173,13 @@ def test_experts_may_be_counted_by_either_name(tmp_path):
         "qwen3_moe", tmp_path, num_experts=settings["num_local_experts"], num_local_experts=None
     )
     assert read_config(older, {}, None) == read_config(FIXTURES / "qwen3_moe", {}, None)
+
+
+def test_the_built_in_chat_encoding_matches_deepseeks_own():
+    """The texts are what DeepSeek's `encode_messages` gives; see make_v32_chats.py."""
+    template = load_tokenizer(V32).chat_template
+    for case in json.loads((FIXTURES / "v32_chats.json").read_text()):
+        variables = {"thinking": True} if case["thinking"] else {}
+        assert chat.render(template, case["messages"], variables) == case["text"]
+    with pytest.raises(InputError, match="takes only system, user and assistant"):
+        load_tokenizer(V32).encode_chat([{"role": "tool", "content": "4"}])

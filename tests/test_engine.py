@@ -137,7 +137,7 @@ def test_a_bad_request_is_named_and_leaves_the_engine_usable(engine, prompts, pa
         {"speculative_algorithm": "MEDUSA"},
         {"json_model_override_args": "{"},
         {"kernels": "hopper"},
-        {"tp_size": 2},
+        {"tp_size": 0},
     ],
     ids=str,
 )

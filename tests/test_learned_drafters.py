@@ -12,7 +12,7 @@ import pytest
 import pallas_kernels
 from specjax import CacheLayout, Drafter, EngineOptions, Observed, SamplingParams, load_model
 from specjax.engine.output import accept_length
-from specjax.loading import weights
+from specjax.loading import stand_ins
 from specjax.loading.bundled import target_fingerprint
 from specjax.loading.drafter import build_drafter
 from specjax.loading.model import empty_model
@@ -162,7 +162,7 @@ def test_drafters_lower_for_cuda(name, target, own, tmp_path, monkeypatch):
         kernels=pallas_kernels.hopper(),
         overrides=target,
     )
-    monkeypatch.setattr(weights, "fill_randomly", lambda *_, **__: None)  # Shapes will do.
+    monkeypatch.setattr(stand_ins, "fill", lambda *_, **__: None)  # Shapes will do.
     options = EngineOptions(
         "qwen3-8b",
         load_format="dummy",

@@ -6,13 +6,20 @@ import numpy as np
 import pytest
 
 from pallas_kernels import REFERENCE
-from specjax import InputError, SamplingParams, load_model
+from specjax import Engine, InputError, SamplingParams, load_model
 from specjax.layers.parallel import Rank, agreed, on_devices
 from specjax.layers.sharding import RANKS
 from specjax.loading import tensors
 from specjax.loading.mesh import make_mesh
 from tests.deepseek import published
-from tests.support import FIXTURES, TINY, assert_same_output, random_prompt, tiny_engine
+from tests.support import (
+    FIXTURES,
+    TINY,
+    assert_idle,
+    assert_same_output,
+    random_prompt,
+    tiny_engine,
+)
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 slow = pytest.mark.slow
@@ -138,7 +145,7 @@ def test_a_trained_head_keeps_its_accept_length_when_quantized_and_spread(tmp_pa
                 found.append(np.mean([result.accept_length for result in results]))
         return np.array(found)
 
-    whole = accept_lengths(FIXTURES / "deepseek_v3")
+    whole = accept_lengths(FIXTURES / "deepseek_v3", max_running_requests=1)
     folder = published("deepseek_v3", "nvfp4", tmp_path)
     spread = accept_lengths(folder, tp_size=8, kv_cache_dtype="fp8_e4m3")
     print(whole, spread)
@@ -169,3 +176,25 @@ def test_a_mesh_that_does_not_fit_is_refused_before_any_read(name, options, mess
 def test_the_refusal_says_which_ep_size_keeps_blocks_whole():
     with pytest.raises(InputError, match=r"leave 96 .* work: 1, 2, 4 with ep_size 2 or 4, 8 with"):
         load_model("qwen3-30b-a3b", load_format="dummy", quantization="fp8", tp_size=8)
+
+
+def test_replicas_share_out_requests_and_give_one_answer():
+    prompts = [random_prompt(n, 20) for n in range(3)]
+    params = SamplingParams(max_new_tokens=12, seed=1, logprobs=True, ignore_eos=True)
+    with tiny_engine(dp_size=2, max_running_requests=1) as engine:
+        assert len({model.device for model in engine._models}) == 2
+        results = engine.generate(prompts + prompts, params)
+        assert_same_output(engine, results[:3], results[3:])
+        assert all(engine._on_each(lambda core: core.rounds_by_length))
+        assert engine.stats().pages == 2 * engine.pool_tokens // 16
+
+        engine.flush_cache()
+        again = [engine.generate([prompt], params)[0] for prompt in prompts + prompts]
+        assert [result.cached_tokens for result in again] == [0] * 3 + [16] * 3
+        with engine.stream(prompts, SamplingParams(max_new_tokens=100, ignore_eos=True)) as stream:
+            stream.abort()
+            assert sum(delta.result is not None for delta in stream) == 3
+        assert_idle(engine)
+        assert engine._replicas._open == [0, 0]
+    with pytest.raises(InputError, match="dp_size: needs 12 devices, and there are 8"):
+        Engine(TINY, tp_size=4, dp_size=3)

@@ -33,6 +33,18 @@ SETUPS = {
         "num_continuous_decode_steps": 2,
     },
     "mimo, its own head, adaptive": MIMO | {"disable_adaptive_width": False},
+    "deepseek v3.2, its own head, on a mesh": {
+        "path": FIXTURES / "deepseek_v32",
+        "max_running_requests": 1,
+        "kv_cache_dtype": "fp8_e4m3",
+        "tp_size": 4,
+        "ep_size": 2,
+    },
+    "qwen3-moe, n-gram, on a mesh": {
+        "path": FIXTURES / "qwen3_moe",
+        "max_running_requests": 1,
+        "tp_size": 2,
+    },
     "dspark tree": MIMO
     | {
         "speculative_draft_model_path": DRAFTERS / "deepspec-dspark",
@@ -55,7 +67,10 @@ EVERY_OPTION = SamplingParams(
 )
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * ("mesh" in name)) for name in SETUPS],
+)
 def warm_engine(request):
     with tiny_engine(max_total_tokens=2**16, **SETUPS[request.param]) as engine:
         engine.warm_up()
@@ -86,8 +101,9 @@ def test_no_step_copies_the_pool_sorts_the_vocabulary_or_calls_the_host(warm_eng
 
 
 def assert_lean(runner, vocab_size):
+    pool = min(x.addressable_data(0).nbytes for x in jax.tree.leaves(runner.cache.pool))
     for executable in runner.executables.values():
-        assert executable.memory_analysis().temp_size_in_bytes < runner.cache.pool.nbytes / 2
+        assert executable.memory_analysis().temp_size_in_bytes < pool / 2
         text = executable.as_text()
         assert not re.search(r'custom_call_target="[^"]*callback', text)
         assert not re.search(rf"\b{vocab_size}\].* sort\(", text)

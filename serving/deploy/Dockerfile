@@ -13,7 +13,7 @@ RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[${E
 
 USER specjax
 # Downloads and compiled steps go here. Mount a volume, and a restart skips both.
-ENV XDG_CACHE_HOME=/cache XLA_PYTHON_CLIENT_MEM_FRACTION=0.92
+ENV XDG_CACHE_HOME=/cache
 EXPOSE 30000 30001
 HEALTHCHECK --start-period=15m \
     CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:30000/health')"]

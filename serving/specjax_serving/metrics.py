@@ -6,7 +6,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from specjax import Result
-from specjax.engine.engine import Stats
+from specjax.engine.stats import Stats
 
 _SECONDS = [round(0.001 * 2 ** (i / 2), 4) for i in range(0, 34)]
 

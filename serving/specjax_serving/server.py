@@ -17,6 +17,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from specjax import Engine, InputError, commands
+from specjax.loading.room import claim_the_gpus
 from specjax_serving.options import ServerOptions, server_options
 from specjax_serving.rpc.server import grpc_server
 from specjax_serving.service import Service
@@ -112,6 +113,7 @@ def serve(args: argparse.Namespace) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
+    claim_the_gpus()
     engine = Engine(**commands.engine_options(args))
     engine.warm_up()
     make_responsive()

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Any
 
 from specjax import Delta, Engine, EngineError, InputError, Result, SamplingParams
-from specjax.engine.engine import Stats
 from specjax.engine.prompts import characters, token_ids
+from specjax.engine.stats import Stats
 from specjax.engine.streams import AsyncStream
 from specjax.errors import check_int
 from specjax_serving.errors import (

@@ -23,6 +23,15 @@ def _divided(slot: int, request: Slots) -> tuple[Any, Any]:
     return (np.int32(slot), _with_sampling(request, stops=None, **dict.fromkeys(rare))), rare
 
 
+def as_arrays(slot: int, request: Slots) -> list[np.ndarray]:
+    usual, rare = _divided(slot, request)
+    return [
+        pack(usual),
+        request.sampling.stops,
+        *([pack(rare)] if request.sampling.adjusts else []),
+    ]
+
+
 class Admitter:
     def __init__(self, cache: Cache, idle: Slots, everywhere: jax.sharding.Sharding) -> None:
         usual_like, rare_like = _divided(0, idle)
@@ -40,7 +49,6 @@ class Admitter:
             cache, pack(usual_like), self._unread, idle.sampling.stops
         ).compile()
 
-    def __call__(self, cache: Cache, slot: int, request: Slots) -> Cache:
-        usual, rare = _divided(slot, request)
-        rare = pack(rare) if request.sampling.adjusts else self._unread
-        return self._fill(cache, pack(usual), rare, request.sampling.stops)
+    def __call__(self, cache: Cache, usual: Any, stops: Any, rare: Any = None) -> Cache:
+        """Takes what `as_arrays` gives."""
+        return self._fill(cache, usual, self._unread if rare is None else rare, stops)

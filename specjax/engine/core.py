@@ -144,8 +144,8 @@ class Core:
             )
             self.runner.admit(stay.slot, request)
         informed, guide = [not stay.behind for stay in step.stays], self._guide(step)
-        outcomes, hidden = self.runner.launch(step, guide)
-        scored = list(self._score_prompts(step, hidden))
+        outcomes = self.runner.launch(step, guide)
+        scored = list(self._score_prompts(step))
         return _Launched(step, outcomes, scored, started, time.perf_counter(), informed)
 
     def _programs_ahead(self, step: Step) -> list[Program]:
@@ -185,7 +185,7 @@ class Core:
                     self._report(self._jobs[stay.request])
         return guide
 
-    def _score_prompts(self, step: Step, hidden: jax.Array | None) -> Iterator[_Scored]:
+    def _score_prompts(self, step: Step) -> Iterator[_Scored]:
         width = step.shape.prefill_width or 0
         for row, start in enumerate(step.starts):
             stay = step.stays[row]
@@ -198,9 +198,7 @@ class Core:
                         stay.request.tokens[first:last],
                         row * width + first - 1 - start,
                     )
-                    yield _Scored(
-                        stay, first, last, self.runner.score(hidden, offset, tokens, top_count)
-                    )
+                    yield _Scored(stay, first, last, self.runner.score(offset, tokens, top_count))
 
     def _read(self) -> None:
         """Waits for the unread step, if there is one."""

@@ -2,40 +2,32 @@
 
 import asyncio
 import dataclasses
-import logging
+import functools
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from pallas_kernels.attention.inputs import hopper_obstacle
 from specjax.drafters import Drafter
-from specjax.drafters.base import depth_limit, keeps_state
-from specjax.engine.adaptive import Tuner
-from specjax.engine.compiling import use_persistent_cache
+from specjax.engine.assembly import load, new_core
+from specjax.engine.cluster import Channel
 from specjax.engine.core import Core
+from specjax.engine.following import Leader, lead
 from specjax.engine.grammar import Constraint, Grammars
-from specjax.engine.loop import Loop
-from specjax.engine.memory import plan_memory
 from specjax.engine.output import Delta, Output, Result
-from specjax.engine.planner import Planner
 from specjax.engine.prompts import Prompt, each_prompt, token_ids
+from specjax.engine.replicas import Replicas
 from specjax.engine.runner import Runner
+from specjax.engine.stats import Stats, stats_of, total
 from specjax.engine.streams import AsyncStream, Prepared, Stream
 from specjax.errors import InputError
 from specjax.loading.drafter import build_drafter
-from specjax.loading.mesh import make_mesh
-from specjax.loading.model import build_model
 from specjax.loading.options import EngineOptions
-from specjax.loading.source import locate
-from specjax.loading.tokenizer import Tokenizer, choose_tokenizer
+from specjax.loading.tokenizer import Tokenizer
 from specjax.models.decoder import Decoder
 from specjax.sampling.params import SamplingParams
-from specjax.scheduler.scheduler import Capacity, Request, Scheduler
-from specjax.step.cache import check_drafter
+from specjax.scheduler.scheduler import Request
 from specjax.step.request import checked_prompt, length_limit, params_for_each, samples_of
-
-logger = logging.getLogger(__name__)
 
 type Prompts = Sequence[Prompt] | Prompt
 type Params = SamplingParams | Sequence[SamplingParams] | None
@@ -53,24 +45,9 @@ _BAKED_INTO_THE_MODEL = (
     "kv_cache_dtype",
     "tp_size",
     "ep_size",
+    "dp_size",
+    "nnodes",
 )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Stats:
-    waiting: int
-    running: int
-    pages: int
-    free_pages: int
-    cached_pages: int
-    preemptions: int
-    compile_seconds: float
-    rounds_by_length: dict[int, int]  # How often a round gave a request so many tokens.
-    rounds_by_width: dict[int, int]  # How often adaptive width chose so many nodes.
-
-    @property
-    def used_pages(self) -> int:
-        return self.pages - self.free_pages - self.cached_pages
 
 
 class Engine:
@@ -84,28 +61,21 @@ class Engine:
         self, model_path: str | os.PathLike[str], *, drafter: Drafter | None = None, **options: Any
     ) -> None:
         settings = EngineOptions.from_keywords(model_path=model_path, **options)
-        use_persistent_cache()
-        mesh = make_mesh(settings.tp_size, settings.ep_size)
-        folder = locate(settings.model_path, weights=settings.load_format != "dummy")
-        tokenizer = choose_tokenizer(folder, settings.tokenizer_path, settings.chat_template)
-        model = build_model(
-            folder,
-            tokenizer,
-            dtype=settings.dtype,
-            load_format=settings.load_format,
-            kernels=settings.kernels,
-            overrides=settings.json_model_override_args,
-            page_size=settings.page_size,
-            quantization=settings.quantization,
-            kv_cache_dtype=settings.kv_cache_dtype,
-            mesh=mesh,
-        )
-        self._start(settings, model, tokenizer, drafter)
+        if settings.node_rank:
+            raise InputError(
+                "node_rank", "only node 0 has an Engine; call specjax.follow on others"
+            )
+        if settings.nnodes > 1 and (drafter is not None or not isinstance(settings.kernels, str)):
+            raise InputError("nnodes", "your own drafter or kernels can't be sent to other nodes")
+        channel = lead(settings) if settings.nnodes > 1 else None
+        self._start(settings, *load(settings), drafter, channel)
 
     def sibling(self, *, drafter: Drafter | None = None, **changes: Any) -> "Engine":
         """Another engine on the same weights, with a cache of its own and some options changed."""
         for name in changes.keys() & _BAKED_INTO_THE_MODEL:
             raise InputError(name, "can't differ between engines that share weights")
+        if self.options.nnodes > 1:
+            raise InputError("nnodes", "several nodes can run only one engine")
         settings = vars(self.options)
         if drafter is not None:
             settings = {k: v for k, v in settings.items() if not k.startswith("speculative_")}
@@ -113,58 +83,38 @@ class Engine:
             drafter = self._users_drafter
         other = Engine.__new__(Engine)
         other._start(
-            EngineOptions.from_keywords(**settings | changes), self.model, self.tokenizer, drafter
+            EngineOptions.from_keywords(**settings | changes), self._models, self.tokenizer, drafter
         )
         return other
 
     def _start(
         self,
         options: EngineOptions,
-        model: Decoder,
+        models: list[Decoder],
         tokenizer: Tokenizer | None,
         drafter: Drafter | None,
+        channel: Channel | None = None,
     ) -> None:
-        self._users_drafter = drafter
-        if model.kernels.name == "hopper" and (
-            problem := hopper_obstacle(model.config.head_dim, options.page_size)
+        if drafter is not None and (
+            options.speculative_algorithm != "AUTO" or options.speculative_draft_model_path
         ):
-            raise InputError("page_size", f"the hopper kernels can't run: {problem}")
-        if drafter is None:
-            drafter = build_drafter(options, model, tokenizer)
-        elif options.speculative_algorithm != "AUTO" or options.speculative_draft_model_path:
             raise InputError("drafter", "replaces the speculative options; pass one or the other")
-        check_drafter(drafter, model.config)
-        budget = plan_memory(options, model, drafter)
-        layout, forced = budget.layout, options.force_single_token_verify
-        self.options, self.model, self.tokenizer, self.drafter = options, model, tokenizer, drafter
-        self.context_length, self.pool_tokens = (
-            layout.context_length,
-            layout.pages * layout.page_size,
-        )
-        logger.info(
-            "The KV cache holds %d tokens, for up to %d requests.", self.pool_tokens, layout.slots
-        )
-
-        capacity = Capacity(
-            slots=layout.slots,
-            pages=layout.pages,
-            page_size=layout.page_size,
-            chunk=budget.chunk,
-            tokens_a_round=1 if forced else depth_limit(drafter) + 1,
-            prefix_cache=not options.disable_radix_cache,
-            lookahead=int(drafter.reads_next_token),
-        )
-        fixed = options.num_continuous_decode_steps
-        # Launching a round on a GPU can take the host longer than a small model takes to run it.
-        repeats = range(fixed or 1, 1 + (fixed or (4 if model.device.platform == "gpu" else 1)))
-        runner = Runner(model, drafter, budget, forced, repeats[-1])
-        self._grammars, self.max_running_requests = Grammars(tokenizer, model.config), layout.slots
-        adapts = self._users_drafter is None and drafter.num_nodes > 1 and not options.fixes_width
-        tuner = Tuner(drafter.num_nodes, keeps_state(drafter)) if adapts else None
-        overlap = not options.disable_overlap_schedule
-        planner = Planner(Scheduler(capacity), tuner, repeats)
-        self._loop = Loop(Core(runner, planner, model.config, overlap))
-        self._close = weakref.finalize(self, self._loop.close)
+        drafters = [
+            build_drafter(options, model, tokenizer) if drafter is None else drafter
+            for model in models
+        ]
+        new_runner = functools.partial(Leader, channel) if channel else Runner
+        cores = [
+            new_core(options, *pair, adapts=drafter is None, new_runner=new_runner)
+            for pair in zip(models, drafters, strict=True)
+        ]
+        self.options, self.tokenizer, self._users_drafter = options, tokenizer, drafter
+        self.model, self.drafter, self._models = models[0], drafters[0], models
+        layout = min((core.runner.layout for core in cores), key=lambda x: x.pages)
+        self.context_length, self.max_running_requests = layout.context_length, layout.slots
+        self.pool_tokens = layout.pages * layout.page_size  # Like the line above, of one replica.
+        self._grammars, self._replicas = Grammars(tokenizer, self.model.config), Replicas(cores)
+        self._close = weakref.finalize(self, _close, self._replicas, channel)
 
     def generate(
         self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
@@ -177,7 +127,7 @@ class Engine:
         self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
     ) -> Stream:
         """Starts the requests at once, and yields their deltas as they come."""
-        return Stream(self, self._loop, self._prepare(prompts, params, chat_template_kwargs))
+        return Stream(self, self._replicas, self._prepare(prompts, params, chat_template_kwargs))
 
     async def generate_async(
         self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
@@ -190,29 +140,31 @@ class Engine:
         self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
     ) -> AsyncStream:
         """`stream` for `async for`."""
-        return AsyncStream(self, self._loop, self._prepare(prompts, params, chat_template_kwargs))
+        return AsyncStream(
+            self, self._replicas, self._prepare(prompts, params, chat_template_kwargs)
+        )
 
     async def start(
         self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
     ) -> AsyncStream:
         """`stream_async` that tokenizes, and compiles grammars, off the event loop."""
         prepared = await asyncio.to_thread(self._prepare, prompts, params, chat_template_kwargs)
-        return AsyncStream(self, self._loop, prepared)
+        return AsyncStream(self, self._replicas, prepared)
 
     def warm_up(self) -> None:
         """Compiles every step now, so that no request ever waits for the compiler."""
-        self._loop.call(Core.warm_up).result()
+        self._on_each(Core.warm_up)
 
     def flush_cache(self) -> None:
         """Forgets every cached prefix."""
-        self._loop.call(lambda core: core.scheduler.pages.forget()).result()
+        self._on_each(lambda core: core.scheduler.pages.forget())
 
     def stats(self) -> Stats:
-        return self._loop.call(_stats).result()
+        return total(self._on_each(stats_of))
 
     async def stats_async(self) -> Stats:
         """The loop answers between two steps, so this also shows that it is moving."""
-        return await asyncio.wrap_future(self._loop.call(_stats))
+        return total(await asyncio.gather(*map(asyncio.wrap_future, self._replicas.call(stats_of))))
 
     def close(self) -> None:
         """Aborts what is running and frees the cache. The weights go when the engine does."""
@@ -223,6 +175,9 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _on_each[T](self, command: Callable[[Core], T]) -> list[T]:
+        return [future.result() for future in self._replicas.call(command)]
 
     def _prepare(self, prompts: Prompts, params: Params, variables: Variables = None) -> Prepared:
         """Checks every request before any starts."""
@@ -250,6 +205,12 @@ class Engine:
         return prepared
 
 
+def _close(replicas: Replicas, channel: Channel | None) -> None:
+    replicas.close()
+    if channel:
+        channel.close()
+
+
 def _with_control_stops(params: SamplingParams, tokenizer: Tokenizer | None) -> SamplingParams:
     """Control tokens never reach the text, so a stop string that spells one stops by its id."""
     if not params.stop:
@@ -263,18 +224,3 @@ def _with_control_stops(params: SamplingParams, tokenizer: Tokenizer | None) -> 
 def _results(deltas: Iterable[Delta]) -> list[Result]:
     ended = {delta.index: delta.result for delta in deltas if delta.result}
     return [ended[index] for index in range(len(ended))]
-
-
-def _stats(core: Core) -> Stats:
-    scheduler, pages = core.scheduler, core.scheduler.pages
-    return Stats(
-        waiting=len(scheduler.waiting),
-        running=len(scheduler.running),
-        pages=pages.count,
-        free_pages=pages.available - pages.cached,
-        cached_pages=pages.cached,
-        preemptions=scheduler.preemptions,
-        compile_seconds=core.runner.compile_seconds,
-        rounds_by_length=dict(core.rounds_by_length),
-        rounds_by_width=dict(core.planner.rounds_by_width),
-    )

@@ -1,17 +1,18 @@
 """Sizes the KV pool from the memory left by the models, the slots and the largest step."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
+import numpy as np
+from jax.experimental import multihost_utils
 
 from specjax.drafters import CacheLayout, Drafter
 from specjax.engine.workspace import workspace_bytes
 from specjax.errors import InputError
 from specjax.layers.paged import pool_spec
 from specjax.loading.options import EngineOptions
+from specjax.loading.room import free_bytes, sharers
 from specjax.models.decoder import Decoder
 from specjax.step.cache import new_cache
 
@@ -33,27 +34,20 @@ def _bytes(cache: Any, devices: int) -> int:
     )
 
 
-def _host_memory_left() -> int:
-    left = psutil.virtual_memory().available
-    try:  # In a container, the limit that counts is the control group's.
-        group = Path("/sys/fs/cgroup")
-        own = psutil.Process().memory_info().rss
-        return min(left, int((group / "memory.max").read_text()) - own)
-    except (OSError, ValueError):
-        return left
+def cache_bytes(model: Decoder, drafter: Drafter, layout: CacheLayout) -> tuple[int, int]:
+    """On one device: what the slots take, and what each page does."""
+
+    def with_pages(pages: int) -> int:
+        sized = dataclasses.replace(layout, pages=pages)
+        return _bytes(jax.eval_shape(lambda: new_cache(model, drafter, sized)), model.mesh.size)
+
+    one, two = with_pages(1), with_pages(2)
+    return 2 * one - two, two - one
 
 
-def free_bytes(device: Any, fraction: float | None) -> int:
-    """What the engine may still allocate, with the weights already loaded."""
-    stats = device.memory_stats() or {}
-    if device.platform != "cpu" and "bytes_limit" in stats:
-        return int(stats["bytes_limit"] * (fraction or 0.9)) - stats["bytes_in_use"]
-    return int(_host_memory_left() * (fraction or 0.25))  # A CPU's memory has other users.
-
-
-def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Budget:
-    device, config = model.device, model.config
-    on_cpu, page_size = device.platform == "cpu", options.page_size
+def first_layout(options: EngineOptions, model: Decoder) -> tuple[CacheLayout, int]:
+    """The layout, so far with one page, and the most tokens in a prefill."""
+    config, on_cpu = model.config, model.device.platform == "cpu"
     context = options.context_length or config.max_positions
     if context > config.max_positions:
         problem = f"{context} is more than the model's {config.max_positions} positions"
@@ -61,19 +55,22 @@ def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Bud
     slots = options.max_running_requests or (8 if on_cpu else 64)
     chunk = min(options.chunked_prefill_size or (256 if on_cpu else 2048), context)
     chunk = min(chunk, options.max_prefill_tokens or chunk)
-    devices = model.mesh.size
-    layout = CacheLayout(slots, context, 1, page_size)
+    return CacheLayout(slots, context, 1, options.page_size), chunk
 
-    def cache_bytes(pages: int) -> int:
-        sized = dataclasses.replace(layout, pages=pages)
-        return _bytes(jax.eval_shape(lambda: new_cache(model, drafter, sized)), devices)
 
-    page_bytes = cache_bytes(2) - cache_bytes(1)
+def _least_free(model: Decoder, fraction: float | None) -> int:
+    free = min(free_bytes(x, fraction) for x in model.mesh.local_devices) // sharers(model.mesh)
+    if model.mesh.is_multi_process:  # Every node must come to the same pool.
+        return int(multihost_utils.process_allgather(np.int32(free // _MIB)).min()) * _MIB
+    return free
+
+
+def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Budget:
+    layout, chunk = first_layout(options, model)
+    slots, page_size, on_cpu = layout.slots, layout.page_size, model.device.platform == "cpu"
+    slot_bytes, page_bytes = cache_bytes(model, drafter, layout)
     workspace = workspace_bytes(model, drafter, layout, chunk)
-    free = min(free_bytes(each, options.mem_fraction_static) for each in model.mesh.local_devices)
-    if on_cpu:  # Virtual devices share one memory.
-        free //= len(model.mesh.local_devices)
-    room = free - workspace - cache_bytes(1)
+    room = _least_free(model, options.mem_fraction_static) - workspace - slot_bytes - page_bytes
     if room < 0:
         problem = f"the KV cache is short of {-room // _MIB + 1} MiB for its first page"
         advice = "raise it, or lower max_running_requests or chunked_prefill_size"

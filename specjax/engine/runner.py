@@ -12,7 +12,7 @@ import numpy as np
 
 from specjax.drafters import Drafter, Tree
 from specjax.engine import steps
-from specjax.engine.admission import Admitter
+from specjax.engine.admission import Admitter, as_arrays
 from specjax.engine.compiling import compile_all
 from specjax.engine.memory import Budget
 from specjax.engine.packing import pack, unpack
@@ -41,6 +41,8 @@ type Program = Shape | Preview | Literal["score"]
 
 
 class Runner:
+    """Only `prepare`, `fill` and `execute` touch the device, so other hosts can replay them."""
+
     def __init__(
         self,
         model: Decoder,
@@ -57,6 +59,7 @@ class Runner:
         # Every prefill returns its hidden states in this one shape, so one program scores them.
         hidden = budget.chunk, model.config.width
         self._hidden = jax.ShapeDtypeStruct(hidden, model.dtype, sharding=self._everywhere)
+        self._prefilled: jax.Array | None = None
         self._repeats = {n: self._placed(np.int32(n)) for n in range(1, most_repeats + 1)}
         self._unguided: dict[Shape, jax.Array] = {}
         self._results: dict[Program, Any] = {}  # The shapes of what each program sends back.
@@ -76,19 +79,28 @@ class Runner:
             self.executables |= compile_all(jobs, self._platform)
             self.compile_seconds += time.perf_counter() - start
 
-    def admit(self, slot: int, request: Slots) -> None:
-        self.cache = self._admit(self.cache, slot, request)
+    def fill(self, *arrays: np.ndarray) -> None:
+        self.cache = self._admit(self.cache, *arrays)
 
-    def launch(
-        self, step: Step, guide: Guide | None
-    ) -> tuple[Pending[list[Outcome]], jax.Array | None]:
-        """The outcome of each of its rounds. After a prefill, also its hidden states."""
-        batch = self._batch(step.shape.rows, step.stays)
-        allowed = self._unguided[step.shape] if guide is None else pack(guide)
-        words, self.cache, hidden = self.executables[step.shape](
-            self._weights, self.cache, batch, self._repeats[step.repeats], allowed
-        )
-        stacked = self._pending(step.shape, words)
+    def execute(self, program: Program, *arrays: np.ndarray) -> jax.Array:
+        """Returns its packed result."""
+        run = functools.partial(self.executables[program], self._weights)
+        if program == "score":
+            return run(self._prefilled, *arrays)[0]
+        batch = Batch(*arrays[:2])
+        if isinstance(program, Preview):
+            return run(self.cache, batch)[0]
+        repeats, guide = self._repeats[int(arrays[2])], (*arrays, self._unguided[program])[3]
+        words, self.cache, self._prefilled = run(self.cache, batch, repeats, guide)
+        return words
+
+    def admit(self, slot: int, request: Slots) -> None:
+        self.fill(*as_arrays(slot, request))
+
+    def launch(self, step: Step, guide: Guide | None) -> Pending[list[Outcome]]:
+        """The outcome of each of its rounds."""
+        batch, guides = self._batch(step.shape.rows, step.stays), [pack(guide)] if guide else []
+        stacked = self._pending(step.shape, *batch, np.array(step.repeats), *guides)
 
         def outcomes() -> list[Outcome]:
             leaves, structure = jax.tree.flatten(stacked())
@@ -96,18 +108,15 @@ class Runner:
                 jax.tree.unflatten(structure, [x[i] for x in leaves]) for i in range(step.repeats)
             ]
 
-        return outcomes, hidden
+        return outcomes
 
     def preview(self, step: Step) -> Pending[Tree]:
-        program, batch = Preview(step.shape.rows), self._batch(step.shape.rows, step.stays)
-        return self._pending(program, *self.executables[program](self._weights, self.cache, batch))
+        return self._pending(Preview(step.shape.rows), *self._batch(step.shape.rows, step.stays))
 
-    def score(
-        self, hidden: Any, start: int, following: Sequence[int], top_count: int
-    ) -> Pending[Logprobs]:
+    def score(self, start: int, following: Sequence[int], top_count: int) -> Pending[Logprobs]:
+        """For the rows from `start` on, of the prefill that was launched last."""
         tokens = np.pad(np.array(following, np.int32), (0, TILE - len(following)))
-        arguments = pack((np.int32(start), tokens, np.int32(top_count)))
-        return self._pending("score", *self.executables["score"](self._weights, hidden, arguments))
+        return self._pending("score", pack((np.int32(start), tokens, np.int32(top_count))))
 
     def blank_guide(self, shape: Shape) -> Guide:
         """One that allows everything, on the host."""
@@ -117,21 +126,24 @@ class Runner:
         return Guide(np.zeros(shape.rows, bool), tree, allowed)
 
     def _placed(self, tree: Any) -> Any:
-        """Puts arrays on the mesh, but for those that already say where they live."""
+        """Puts arrays on the mesh, but for those that lie on it already."""
+        devices = self._everywhere.device_set
 
         def place(x: Any) -> jax.Array:
-            return x if getattr(x, "committed", False) else jax.device_put(x, self._everywhere)
+            there = getattr(x, "committed", False) and x.sharding.device_set == devices
+            return x if there else jax.device_put(x, self._everywhere)
 
         return jax.tree.map(place, tree)
 
-    def _batch(self, rows: int, stays: Sequence[Stay]) -> Batch:
+    def _batch(self, rows: int, stays: Sequence[Stay]) -> tuple[np.ndarray, np.ndarray]:
         slots = np.full(rows, self.layout.slots, np.int32)
         page_table = np.zeros((rows, self.layout.pages_a_request), np.int32)
         for row, stay in enumerate(stays):
             slots[row], page_table[row, : len(stay.pages)] = stay.slot, stay.pages
-        return Batch(slots, page_table)
+        return slots, page_table
 
-    def _pending(self, program: Program, words: jax.Array) -> Pending[Any]:
+    def _pending(self, program: Program, *arrays: np.ndarray) -> Pending[Any]:
+        words = self.execute(program, *arrays)
         words.copy_to_host_async()
         return lambda: unpack(np.asarray(words), self._results[program])
 
@@ -158,7 +170,7 @@ class Runner:
                 [self._hidden],
                 arguments,
             )
-        batch = self._batch(program.rows, [])
+        batch = Batch(*self._batch(program.rows, []))
         if isinstance(program, Preview):
             return lower(lambda _, *args: [propose(*args)], [self.cache, batch])
         guide = self.blank_guide(program)

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import queue
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from specjax.engine.core import Core, Job
 from specjax.engine.grammar import Constraint
 from specjax.engine.loop import Loop
 from specjax.engine.output import Delta, Output
+from specjax.engine.replicas import Replicas
 from specjax.errors import check_int
 from specjax.scheduler.scheduler import Request
 
@@ -20,36 +22,46 @@ type _Event = Delta | Exception
 type Prepared = Sequence[tuple[Request, Output, Constraint | None]]
 
 
-def _abort(loop: Loop, jobs: Sequence[Job]) -> None:
-    loop.call(lambda core: core.abort(jobs))
+def _abort(jobs: Sequence[tuple[Loop, Job]]) -> None:
+    for loop, its_own in _by_loop(jobs).items():
+        loop.call(functools.partial(Core.abort, jobs=its_own))
+
+
+def _by_loop(jobs: Sequence[tuple[Loop, Job]]) -> dict[Loop, list[Job]]:
+    found = collections.defaultdict(list)
+    for loop, job in jobs:
+        found[loop].append(job)
+    return found
+
+
+def _add(jobs: Sequence[Job], core: Core) -> None:
+    for job in jobs:
+        core.add(job)
 
 
 class _Requests:
     def __init__(
-        self, owner: object, loop: Loop, prepared: Prepared, send: Callable[[_Event], None]
+        self, owner: object, replicas: Replicas, prepared: Prepared, send: Callable[[_Event], None]
     ) -> None:
-        self._owner, self._loop = owner, loop  # An engine closes once nothing refers to it.
-        self._jobs = jobs = [Job(*parts, send) for parts in prepared]
+        self._owner = owner  # An engine closes once nothing refers to it.
+        self._jobs = jobs = [replicas.assign(Job(*parts, send)) for parts in prepared]
         self._open = len(jobs)
-        self.prompts = [list(job.request.tokens) for job in jobs]  # As token ids, by index.
-
-        def add(core: Core) -> None:
-            for job in jobs:
-                core.add(job)
+        self.prompts = [list(job.request.tokens) for _, job in jobs]  # As token ids, by index.
 
         def pass_on_failure(added: Future[None]) -> None:
             if isinstance(error := added.exception(), Exception):
                 send(error)
 
-        loop.call(add).add_done_callback(pass_on_failure)
-        weakref.finalize(self, _abort, loop, jobs)  # Nobody is left to read them.
+        for loop, its_own in _by_loop(jobs).items():
+            loop.call(functools.partial(_add, its_own)).add_done_callback(pass_on_failure)
+        weakref.finalize(self, _abort, jobs)  # Nobody is left to read them.
 
     def abort(self, index: int | None = None) -> None:
         """Ends one request, or all. Each still delivers its final delta."""
         if index is None:
-            _abort(self._loop, self._jobs)
+            _abort(self._jobs)
         else:
-            _abort(self._loop, [self._jobs[check_int("index", index, 0, len(self._jobs) - 1)]])
+            _abort([self._jobs[check_int("index", index, 0, len(self._jobs) - 1)]])
 
     def __enter__(self) -> Self:
         return self
@@ -68,9 +80,9 @@ class _Requests:
 class Stream(_Requests):
     """Yields deltas until every request has ended. Leaving `with`, or dropping it, aborts them."""
 
-    def __init__(self, owner: object, loop: Loop, prepared: Prepared) -> None:
+    def __init__(self, owner: object, replicas: Replicas, prepared: Prepared) -> None:
         self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-        super().__init__(owner, loop, prepared, self._events.put)
+        super().__init__(owner, replicas, prepared, self._events.put)
 
     def __iter__(self) -> Self:
         return self
@@ -110,11 +122,13 @@ _mailboxes = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox]()
 class AsyncStream(_Requests):
     """`Stream` for `async for`."""
 
-    def __init__(self, owner: object, loop: Loop, prepared: Prepared) -> None:
+    def __init__(self, owner: object, replicas: Replicas, prepared: Prepared) -> None:
         events = self._events = asyncio.Queue[_Event]()
         reader = asyncio.get_running_loop()
         mailbox = _mailboxes.setdefault(reader, _Mailbox())
-        super().__init__(owner, loop, prepared, lambda event: mailbox.post(reader, events, event))
+        super().__init__(
+            owner, replicas, prepared, lambda event: mailbox.post(reader, events, event)
+        )
 
     def __aiter__(self) -> Self:
         return self

@@ -17,9 +17,13 @@ def _decoder(model: Decoder, layout: CacheLayout, nodes: int, chunk: int) -> int
     config, devices = model.config, model.mesh.size
     heads, kv_heads = config.heads // devices, max(1, config.kv_heads // devices)
     head_dim = config.latent.rank + config.head_dim if config.latent else config.head_dim
-    kv = 2 * config.layers * kv_heads * head_dim * model.dtype.itemsize
-    width = (8 + 2 * (devices > 1)) * config.width + 3 * config.mlp_width // devices
-    row = 3 * kv + 4 * (width + 8 * heads * head_dim) + _mixtures_row(model)
+    kv = (1 if config.latent else 2) * config.layers * kv_heads * head_dim * model.dtype.itemsize
+    attention, mlp = 8 * heads * head_dim, 3 * config.mlp_width // devices
+    # A latent layer's two halves are each large, and are never live together.
+    inner = (
+        max(attention, mlp, _mixture(model)) if config.latent else attention + mlp + _mixture(model)
+    )
+    row = 3 * kv + 4 * ((8 + 2 * (devices > 1)) * config.width + inner)
     vocab = 4 * config.vocab_size
     # Partial results for up to 112 splits and the tail; or scores, and a step's keys in float32.
     round_attention = 113 * 4 * head_dim * (2 * nodes * heads + 8 * kv_heads)
@@ -38,12 +42,12 @@ def _decoder(model: Decoder, layout: CacheLayout, nodes: int, chunk: int) -> int
     return max(layout.slots * per_slot, prefill, TILE * 4 * vocab) + exchanged + _MIB
 
 
-def _mixtures_row(model: Decoder) -> int:
-    """Ranking the experts, sorting into tiles, and the outputs of a token's experts."""
+def _mixture(model: Decoder) -> int:
+    """Words a row: for ranking the experts, sorting into tiles, and its experts' outputs."""
     if not (experts := model.config.experts):
         return 0
-    each = 2 * experts.count + 3 * (model.config.width + experts.width)
-    return 4 * (experts.count**2 + experts.top * each)
+    each = 2 * experts.count + 2 * (model.config.width + experts.width)
+    return experts.count**2 + experts.top * each
 
 
 def _half_empty_tiles(model: Decoder) -> int:

@@ -11,7 +11,7 @@ from specjax.sampling.state import seed_words
 
 def on_runner[T](engine: Engine, function: Callable[[Runner], T]) -> T:
     """Calls `function` on the engine's thread, between two steps."""
-    return engine._loop.call(lambda core: function(core.runner)).result()
+    return engine._replicas.loops[0].call(lambda core: function(core.runner)).result()
 
 
 def program_texts(engine: Engine) -> list[str]:

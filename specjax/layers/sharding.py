@@ -37,6 +37,11 @@ def single_device_mesh() -> Mesh:
     return mesh_of(jax.local_devices()[:1])
 
 
+def device_of(mesh: Mesh) -> Any:
+    """One of this process's devices, or the description that an abstract mesh has instead."""
+    return mesh.local_devices[0] if isinstance(mesh, Mesh) else mesh.abstract_device
+
+
 def spec_of(axes: Sequence[str | None]) -> PartitionSpec:
     return PartitionSpec(*(MESH_AXES[axis] or None for axis in axes))
 

@@ -23,7 +23,10 @@ def find_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
     """`settings` is the content of tokenizer_config.json."""
     if (file := folder / "chat_template.jinja").exists():
         return read_text(file)
-    return _template_in(read_json(folder / "chat_template.json")) or _template_in(settings)
+    found = _template_in(read_json(folder / "chat_template.json")) or _template_in(settings)
+    if not found and read_json(folder / "config.json").get("model_type") == "deepseek_v32":
+        return read_text(Path(__file__).with_name("deepseek_v32.jinja"))
+    return found
 
 
 def _template_in(settings: Mapping[str, Any]) -> str | None:

@@ -1,10 +1,12 @@
 """Reads what a published checkpoint's configs say about its quantization.
 
-Which modules are quantized is never taken from them: lists of exclusions are often incomplete,
-and the tensors show it anyway. They give the one thing that shapes can't: the size of a block.
+They give the one thing that shapes can't: the size of a block. Their lists of exclusions are often
+incomplete, so those count only where there are no tensors to show which modules are quantized.
 """
 
 import dataclasses
+import fnmatch
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,20 @@ class Declared:
     layout: str | None = None  # Of `qweight` tensors: awq, gptq, gptq_borrowing or gptq_v2.
     signed_scales: bool = False
     fp8_cache_scales: bool = True  # Any scales of keys and values were calibrated for FP8.
+    excluded: tuple[str, ...] = ()  # Modules: whole names, globs, or "re:" and an expression.
+
+    def spares(self, tensor: str) -> bool:
+        module = tensor.removesuffix(".weight")
+        return any(_names(pattern, module) for pattern in (*self.excluded, "eh_proj"))
+
+
+def _names(pattern: str, module: str) -> bool:
+    if not pattern.startswith("re:"):
+        return fnmatch.fnmatchcase(f".{module}.", f"*.{pattern}.*")
+    try:
+        return bool(re.match(pattern[3:], module))
+    except re.error as error:
+        raise InputError(_field("ignore"), f"{pattern!r} is malformed: {error}") from error
 
 
 def _field(key: str) -> str:
@@ -200,4 +216,7 @@ def read_declared(folder: Path) -> Declared:
     if not settings:
         return Declared()
     named = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
-    return _METHODS[check_choice(_field("quant_method"), named, _METHODS)](settings)
+    declared = _METHODS[check_choice(_field("quant_method"), named, _METHODS)](settings)
+    lists = (settings.get(key) for key in ("exclude_modules", "ignore", "modules_to_not_convert"))
+    excluded = (str(name) for found in lists if isinstance(found, list) for name in found)
+    return dataclasses.replace(declared, excluded=tuple(excluded))

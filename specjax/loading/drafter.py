@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
 from specjax.drafters import Drafter, NgramDrafter, StandaloneDrafter
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.copying import WithCopying
@@ -28,6 +30,7 @@ from specjax.loading.model import build_model
 from specjax.loading.names import EMBEDDING
 from specjax.loading.options import EngineOptions
 from specjax.loading.source import locate, parse_object, read_json
+from specjax.loading.stand_ins import declared_schemes
 from specjax.loading.stored import Tensors
 from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import Tokenizer, read_tokenizer
@@ -134,9 +137,13 @@ class _Builder:
         if isinstance(config, BlockConfig):
             shape = tree_shape.block_shape(options, self.on_cpu, config.drafts)
         else:
-            shape = tree_shape.shifted_shape(options, self.on_cpu)
+            # Each further node makes a mixture read more experts, so there too rows are dear.
+            shape = tree_shape.shifted_shape(options, self.on_cpu or bool(target.config.experts))
         ids = read_token_ids(config, tensors, target, str(folder))
-        model = load_network(config, tensors, target, where=str(folder), first_layer=first_layer)
+        how: dict[str, Any] = {"where": str(folder), "first_layer": first_layer}
+        if tensors is None:
+            how["schemes"] = declared_schemes(folder, None)
+        model = load_network(config, tensors, target, **how)
         drafter: Drafter
         if isinstance(model, BlockModel):
             if target.kernels.name == "hopper":
@@ -198,5 +205,6 @@ def build_drafter(options: EngineOptions, target: Decoder, tokenizer: Tokenizer 
     if options.speculative_algorithm == "NONE":
         return Drafter()
     drafter, description = _Builder(options, target, tokenizer).choose()
-    logger.info("Drafting with %s, %d nodes a round.", description, drafter.num_nodes)
+    level = logging.INFO if isinstance(target.mesh, Mesh) else logging.DEBUG
+    logger.log(level, "Drafting with %s, %d nodes a round.", description, drafter.num_nodes)
     return drafter

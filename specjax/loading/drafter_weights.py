@@ -7,8 +7,7 @@ from flax import nnx
 
 from pallas_kernels.attention.inputs import hopper_obstacle
 from specjax.errors import InputError
-from specjax.layers.sharding import sharding_of
-from specjax.loading import placing, weights
+from specjax.loading import placing, stand_ins, weights
 from specjax.loading.drafter_config import FIELD
 from specjax.loading.drafter_names import published_names
 from specjax.loading.stored import Stored, Tensors, check_shape
@@ -29,8 +28,12 @@ def load_network(
     *,
     where: str,
     first_layer: str | None = None,
+    schemes: stand_ins.Schemes = lambda _: None,
 ) -> BlockModel | ShiftedModel:
-    """Without `tensors` the weights are random. `first_layer` is as in `published_names`."""
+    """Without `tensors` the weights are random, in `schemes`.
+
+    `first_layer` is as in `published_names`.
+    """
     if target.kernels.name == "hopper" and (problem := hopper_obstacle(config.body.head_dim, 64)):
         raise InputError(FIELD, f"the hopper kernels can't run this drafter: {problem}")
     model = (
@@ -39,7 +42,8 @@ def load_network(
         else ShiftedModel(config, target.dtype)
     )
     if tensors is None:
-        weights.fill_randomly(model, config=config.body, like=target, seed=2**20)
+        names = published_names(model, first_layer)
+        stand_ins.fill(model, names, config=config.body, like=target, schemes=schemes, seed=2**20)
     else:
         _fill(model, tensors, target, where, first_layer)
         _drop_copies(model.vocabulary, target)
@@ -111,4 +115,4 @@ def read_token_ids(
         ids = ids + tensors["d2t"].read()
     if ids.min() < 0 or ids.max() >= config.body.vocab_size:
         raise InputError("d2t", f"leads outside the target's {config.body.vocab_size} tokens")
-    return jax.device_put(ids.astype(np.int32), sharding_of(target.mesh, ()))
+    return jnp.asarray(ids, jnp.int32)

@@ -1,34 +1,55 @@
 """Makes the mesh, and refuses one that doesn't divide a model."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from specjax.errors import InputError
-from specjax.layers.sharding import mesh_of, parts_along
+from specjax.layers.sharding import RANKS, mesh_of, parts_along
+from specjax.loading.blanks import Blank
 from specjax.models.config import ModelConfig
 
 _MOST_SUGGESTED = 64
+_SOME_GPU = AbstractDevice("GPU", 1, "gpu")
 
 
-def make_mesh(tp_size: int, ep_size: int, devices: Sequence[Any] | None = None) -> Mesh:
-    """`tp_size` devices in all, in `ep_size` groups that share out the experts."""
-    devices = jax.devices() if devices is None else devices
+def _check_groups(tp_size: int, ep_size: int) -> None:
     if tp_size % ep_size:
-        sizes = ", ".join(str(n) for n in range(1, tp_size + 1) if tp_size % n == 0)
+        sizes = ", ".join(str(n) for n in range(1, min(tp_size, 1024) + 1) if tp_size % n == 0)
         raise InputError("ep_size", f"{ep_size} doesn't divide tp_size {tp_size}; use {sizes}")
-    if tp_size > len(devices):
-        problem = (
-            f"needs {tp_size} devices, and there are {len(devices)} ({devices[0].device_kind})"
+
+
+def replica_meshes(tp_size: int, ep_size: int, dp_size: int = 1) -> list[Mesh]:
+    """Each has `tp_size` devices, as many from every node, in `ep_size` groups."""
+    _check_groups(tp_size, ep_size)
+    nodes, kind = jax.process_count(), jax.devices()[0]
+    if tp_size % nodes:
+        raise InputError("tp_size", f"must be a multiple of the {nodes} nodes, not {tp_size}")
+    share, found = tp_size // nodes, [jax.local_devices(node) for node in range(nodes)]
+    if (needed := share * dp_size) > (fewest := min(map(len, found))):
+        problem = f"needs {needed} devices{' on each node' * (nodes > 1)}, and there are {fewest}"
+        hint = f"; JAX_NUM_CPU_DEVICES={needed} makes virtual ones" * (kind.platform == "cpu")
+        raise InputError(
+            "dp_size" if share <= fewest else "tp_size", f"{problem} ({kind.device_kind}){hint}"
         )
-        hint = f"; JAX_NUM_CPU_DEVICES={tp_size} makes virtual ones" * (
-            devices[0].platform == "cpu"
-        )
-        raise InputError("tp_size", problem + hint)
-    return mesh_of(devices[:tp_size], ep_size)
+    return [
+        mesh_of([x for devices in found for x in devices[i * share : (i + 1) * share]], ep_size)
+        for i in range(dp_size)
+    ]
+
+
+def make_mesh(tp_size: int, ep_size: int) -> Mesh:
+    return replica_meshes(tp_size, ep_size)[0]
+
+
+def abstract_mesh(tp_size: int, ep_size: int, device: AbstractDevice = _SOME_GPU) -> Any:
+    """A mesh without devices. A model on it has shapes for weights."""
+    _check_groups(tp_size, ep_size)
+    sizes, types = (ep_size, tp_size // ep_size), (AxisType.Auto,) * 2
+    return AbstractMesh(sizes, RANKS, types, abstract_device=device)
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -38,6 +59,13 @@ class Block:
     axis: str
     columns: int  # Of the whole matrix.
     size: int
+
+
+def blocks_of(blank: Blank, groups: Iterable[int | None]) -> set[Block]:
+    """A scale for a whole row is simply copied, which leaves only pairs of codes to keep whole."""
+    columns = blank.shape[-1]
+    sizes = (group if group < columns else 2 for group in groups if group and blank.is_product)
+    return {Block(blank.param.axes[-1], columns, size) for size in sizes}
 
 
 def _sizes(config: ModelConfig) -> Iterator[tuple[str, int, str]]:
@@ -51,21 +79,21 @@ def _sizes(config: ModelConfig) -> Iterator[tuple[str, int, str]]:
         yield "mlp", experts.shared_width, "features of the shared expert"
 
 
-def _obstacle(config: ModelConfig, blocks: Sequence[Block], tp: int, ep: int) -> str | None:
+def _obstacle(config: ModelConfig, blocks: Collection[Block], tp: int, ep: int) -> str | None:
     shape = {"expert": ep, "tensor": tp // ep}
     for axis, size, what in _sizes(config):
         if size % (parts := parts_along(shape, axis)):
             return f"{size} {what} don't divide among {parts} devices"
     if config.kv_heads % tp and tp % config.kv_heads:
         return f"{config.kv_heads} KV heads can be neither divided nor copied among {tp} devices"
-    for block in blocks:
+    for block in sorted(blocks):
         if (parts := parts_along(shape, block.axis)) > 1 and block.columns // parts % block.size:
             share = f"{block.columns} columns over {parts} devices leave {block.columns // parts}"
             return f"{share} for each, which cuts a quantization block of {block.size}"
     return None
 
 
-def working_sizes(config: ModelConfig, blocks: Sequence[Block] = ()) -> dict[int, list[int]]:
+def working_sizes(config: ModelConfig, blocks: Collection[Block] = ()) -> dict[int, list[int]]:
     """For each `tp_size` that divides the model, the `ep_size`s that go with it."""
     found = {}
     for tp in range(1, _MOST_SUGGESTED + 1):
@@ -75,7 +103,7 @@ def working_sizes(config: ModelConfig, blocks: Sequence[Block] = ()) -> dict[int
     return found
 
 
-def check_divides(config: ModelConfig, mesh: Mesh, blocks: Sequence[Block] = ()) -> None:
+def check_divides(config: ModelConfig, mesh: Mesh, blocks: Collection[Block] = ()) -> None:
     if problem := _obstacle(config, blocks, mesh.size, mesh.shape["expert"]):
         choices = (
             str(tp) if eps[0] == 1 else f"{tp} with ep_size {' or '.join(map(str, eps))}"

@@ -13,16 +13,15 @@ from jax.sharding import Mesh
 
 import pallas_kernels
 from specjax.errors import InputError, check_choice, check_int
-from specjax.layers.sharding import single_device_mesh, weight
-from specjax.loading import weights
-from specjax.loading.checkpoint import is_checkpoint
+from specjax.layers.sharding import device_of, single_device_mesh, weight
+from specjax.loading import stand_ins, weights
 from specjax.loading.config import read_config
-from specjax.loading.declared import read_declared
+from specjax.loading.fitting import check_fits
 from specjax.loading.mesh import make_mesh
 from specjax.loading.names import EMBEDDING, HEAD, decoder_names
-from specjax.loading.quantize import QUANTIZATIONS, still_to_apply
+from specjax.loading.quantize import QUANTIZATIONS
 from specjax.loading.source import locate, parse_object
-from specjax.loading.stored import Tensors, schemes_in
+from specjax.loading.stored import Tensors
 from specjax.loading.tensors import open_tensors
 from specjax.loading.tokenizer import Tokenizer, read_tokenizer
 from specjax.models.config import ModelConfig
@@ -61,7 +60,7 @@ def empty_model(
     mesh = mesh or single_device_mesh()
     if mesh.shape["expert"] > 1 and not (config.experts or is_draft):
         raise InputError("ep_size", "must be 1, since this model has no experts")
-    device = mesh.local_devices[0]
+    device = device_of(mesh)
     likely = "bfloat16" if dtype == "auto" else dtype
     if isinstance(kernels, str):
         try:
@@ -74,9 +73,9 @@ def empty_model(
         config = dataclasses.replace(config, fp8_cache=True)
     elif kv_cache_dtype != "auto" and dtype != "bfloat16":
         raise InputError("kv_cache_dtype", f"{kv_cache_dtype} needs dtype bfloat16, not {dtype}")
-    logger.info(
-        "Running in %s on %s, with the %s kernels.", dtype, device.device_kind, kernels.name
-    )
+    if isinstance(mesh, Mesh):
+        where = f"{mesh.size} x " * (mesh.size > 1) + device.device_kind
+        logger.info("Running in %s on %s, with the %s kernels.", dtype, where, kernels.name)
     return Decoder(config, dtype, kernels, mesh)
 
 
@@ -99,36 +98,30 @@ def settle_head(model: Decoder, tensors: Tensors) -> None:
         )
 
 
-def _dummy_scheme(folder: Path, quantization: str | None) -> str | None:
-    """Random weights for a quantized model's config are quantized too, in our nearest scheme."""
-    if is_checkpoint(folder):  # Its config is its source's, from before any quantizing.
-        schemes = sorted(schemes_in(open_tensors(folder)))
-    else:
-        schemes = [tiling.scheme for tiling in read_declared(folder).tilings]
-    still_to_apply(quantization, schemes)  # Refuses a contradiction.
-    return quantization or next((s if s in QUANTIZATIONS else "nvfp4" for s in schemes), None)
-
-
 def build_model(
     folder: Path,
     tokenizer: Tokenizer | None,
     *,
     load_format: str,
     quantization: str | None = None,
+    memory_fraction: float | None = None,
     **settings: Any,
 ) -> Decoder:
     """`empty_model`, filled."""
     model = empty_model(folder, tokenizer, **settings)
+    names = decoder_names(model.config.layers)
     if load_format == "dummy":
-        scheme = _dummy_scheme(folder, quantization)
-        weights.fill_randomly(model, config=model.config, like=model, quantization=scheme)
+        schemes = stand_ins.declared_schemes(folder, quantization)
+        check_fits(model, schemes, memory_fraction)
+        stand_ins.fill(model, names, config=model.config, like=model, schemes=schemes)
         return model
     tensors = open_tensors(folder)
+    check_fits(model, stand_ins.stored_schemes(tensors, quantization), memory_fraction)
     settle_head(model, tensors)
     weights.fill(
         model,
         tensors,
-        decoder_names(model.config.layers),
+        names,
         config=model.config,
         like=model,
         where=str(folder),

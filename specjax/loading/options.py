@@ -46,19 +46,16 @@ def _kernels() -> Any:
     return _option("auto", str, check, f"the kernels to use: {', '.join(pallas_kernels.BACKENDS)}")
 
 
+def _check_text(field: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InputError(field, f"must be text, not {value!r}")
+    return value
+
+
 def _check_overrides(field: str, value: object) -> object:
     if not isinstance(value, str | Mapping):
         raise InputError(field, f"must be a JSON object, not {value!r}")
     return value
-
-
-def _not_built(default: object, kind: type) -> Any:
-    def check(field: str, value: object) -> object:
-        if value != default:
-            raise InputError(field, f"{value!r} is not supported yet")
-        return value
-
-    return _option(default, kind, check, "not supported yet beyond its default")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +110,10 @@ class EngineOptions:
     kv_cache_dtype: str = _choice(KV_CACHE_DTYPES, "the type of cached keys and values")
     tp_size: int = _count(1, "the devices that the model is spread over")
     ep_size: int = _count(1, "the groups of those devices that share out the experts")
-    dp_size: int = _not_built(1, int)
+    dp_size: int = _count(1, "replicas of the model, each on tp_size devices")
+    nnodes: int = _count(1, "the hosts that the tp_size devices lie on")
+    node_rank: int = _count(0, "this host's number; only 0 takes requests", 0)
+    dist_init_addr: str | None = _option(None, str, _check_text, "node 0's host:port")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -122,6 +122,23 @@ class EngineOptions:
                 object.__setattr__(self, field.name, field.metadata["check"](field.name, value))
         if os.environ.get(FORCE_SINGLE_TOKEN_VARIABLE, "").lower() in ("1", "true", "yes", "on"):
             object.__setattr__(self, "force_single_token_verify", True)
+        check_int("node_rank", self.node_rank, 0, self.nnodes - 1)
+        if self.nnodes > 1 and self.dp_size > 1:
+            raise InputError(
+                "dp_size", "must be 1 on several nodes; start a server for each replica"
+            )
+        if self.tp_size % self.nnodes:
+            raise InputError("tp_size", f"must be a multiple of the {self.nnodes} nodes")
+
+    @property
+    def model_settings(self) -> dict[str, Any]:
+        """For `build_model`."""
+        same = "dtype", "load_format", "kernels", "page_size", "quantization", "kv_cache_dtype"
+        renamed = {
+            "overrides": self.json_model_override_args,
+            "memory_fraction": self.mem_fraction_static,
+        }
+        return {name: getattr(self, name) for name in same} | renamed
 
     @property
     def fixes_width(self) -> bool:

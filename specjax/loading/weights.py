@@ -1,4 +1,4 @@
-"""Fills any module's weights, from a checkpoint's tensors or with random numbers.
+"""Fills any module's weights, from a checkpoint's tensors.
 
 A module declares its weights with `sharding.weight`. A loader then needs only a table of names:
 
@@ -8,11 +8,9 @@ A module declares its weights with `sharding.weight`. A loader then needs only a
 
 import fnmatch
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -21,8 +19,8 @@ from specjax.errors import InputError
 from specjax.layers.sharding import parts_along
 from specjax.loading import placing
 from specjax.loading.blanks import Blank, blanks_of, read_blank, stored_shapes
-from specjax.loading.mesh import Block, check_divides
-from specjax.loading.quantize import GROUPS, quantize, quantize_checked, still_to_apply
+from specjax.loading.mesh import Block, blocks_of, check_divides
+from specjax.loading.quantize import GROUPS, quantize_checked, still_to_apply
 from specjax.loading.stored import Tensors, check_shape, listed, schemes_in
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
@@ -54,14 +52,6 @@ def _check(plan: _Plan, tensors: Tensors, spare: Sequence[str], where: str) -> N
             fits = tensor.is_float or tensor.is_quantized if blank.is_float else tensor.is_integer
             if not fits:
                 raise InputError(name, f"has type {tensor.dtype}, which is not supported")
-
-
-def _blocks(blank: Blank, scheme: str | None, stored: Iterable[int | None] = ()) -> set[Block]:
-    """`stored` holds the groups of its tensors. A scale for a whole row is simply copied."""
-    columns = blank.shape[-1]
-    groups = {GROUPS[scheme]} if scheme and blank.takes(scheme) else {*stored} - {None}
-    sizes = (group if group and group < columns else 2 for group in groups)  # Two codes a byte.
-    return {Block(blank.param.axes[-1], columns, size) for size in sizes if blank.is_product}
 
 
 def _stays_quantized(blank: Blank, weight: Quantized, like: Decoder) -> bool:
@@ -131,8 +121,9 @@ def fill(
     scheme = still_to_apply(quantization, schemes_in(tensors))
     blocks: set[Block] = set()
     for blank, parts in plan:
-        blocks |= _blocks(blank, scheme, (tensors[x].group for x in parts if x in tensors))
-    check_divides(config, like.mesh, sorted(blocks))
+        stored = {tensors[name].group for name in parts if name in tensors}
+        blocks |= blocks_of(blank, [GROUPS[scheme]] if scheme and blank.takes(scheme) else stored)
+    check_divides(config, like.mesh, blocks)
 
     def read(blank: Blank, parts: Sequence[str], expert: int) -> placing.Weight:
         value = read_blank(blank, parts, tensors, config, expert)
@@ -145,40 +136,3 @@ def fill(
     for blank, parts in track(plan, len(plan), "Loading weights"):
         # Nothing of it stays on the host for the next.
         placing.put(next(iter(parts)), functools.partial(read, blank, [*parts]), blank.param, like)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
-def _random(seed: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return jnp.zeros(shape, dtype)
-    if len(shape) == 1:
-        return jnp.ones(shape, dtype)
-    noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape)
-    return (noise * shape[-1] ** -0.5).astype(dtype)
-
-
-def fill_randomly(
-    module: nnx.Module,
-    *,
-    config: ModelConfig,
-    like: Decoder,
-    quantization: str | None = None,
-    seed: int = 0,
-) -> None:
-    """The same weights every time, made on the device, at a scale that keeps activations sane.
-
-    Vectors are ones, and integers are zeros. The other arguments are those of `fill`.
-    """
-    scheme, blanks = still_to_apply(quantization, ()), blanks_of(module)
-    check_divides(
-        config, like.mesh, sorted({x for blank in blanks for x in _blocks(blank, scheme)})
-    )
-
-    def make(blank: Blank, seed: int, expert: int) -> placing.Weight:
-        number = jax.device_put(np.uint32(seed + (expert << 22)), like.device)
-        value = _random(number, blank.shape, blank.param.dtype)
-        return quantize(value, scheme) if blank.takes(scheme) else value
-
-    for blank in blanks:
-        placing.put(blank.path, functools.partial(make, blank, seed), blank.param, like)
-        seed += not blank.is_cache_scales  # The kind of cache doesn't change the weights.

@@ -17,7 +17,7 @@ from specjax.layers.experts import MixtureOfExperts
 from specjax.layers.latent import LatentAttention
 from specjax.layers.paged import KeysValues, PagedKV, Pool, branches_of, pool_spec, stack_layers
 from specjax.layers.parallel import on_mesh
-from specjax.layers.sharding import weight
+from specjax.layers.sharding import device_of, weight
 from specjax.layers.vocabulary import embed, head_logits, whole_tiles
 from specjax.models.config import ModelConfig
 
@@ -89,8 +89,7 @@ class Decoder(nnx.Module):
 
     @property
     def device(self) -> Any:
-        """One of this process's devices that it runs on."""
-        return self.mesh.local_devices[0]
+        return device_of(self.mesh)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """tokens [batch, length] -> float32 logits [batch, length, vocab_size], with no cache."""

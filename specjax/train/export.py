@@ -52,7 +52,7 @@ def read_drafter(
         if key != "target_fingerprint" and settings.get(key) != ours:
             problem = f"its {key} is {settings.get(key)}, and the flags give {ours}"
             raise InputError("init_from", problem)
-    place = {"where": str(folder), "first_layer": network.first_layer}
+    place: dict[str, Any] = {"where": str(folder), "first_layer": network.first_layer}
     model = load_network(network.config, open_tensors(folder), target, **place)
     values = {path: placing.dense(x.get_value()) for path, x in parameters(model).items()}
     weights = {path: np.asarray(value, np.float32) for path, value in values.items()}

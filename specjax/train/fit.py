@@ -16,8 +16,8 @@ import numpy as np
 import optax
 
 from specjax import EngineError
-from specjax.engine.memory import free_bytes
 from specjax.layers.sharding import sharding_of
+from specjax.loading.room import free_bytes
 from specjax.models.decoder import Decoder
 from specjax.progress import track
 from specjax.train import batches

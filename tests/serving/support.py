@@ -39,7 +39,7 @@ def running(engine, **options):
 def paused(engine):
     """Holds the engine's loop still, as a hung device would."""
     go = threading.Event()
-    engine._loop.call(lambda _: go.wait())
+    engine._replicas.loops[0].call(lambda _: go.wait())
     try:
         yield
     finally:
@@ -63,9 +63,9 @@ def http(address, path, body=None, headers=None):
         ) else text
 
 
-def eventually(condition):
+def eventually(condition, seconds=120):
     """Waits for something that must happen. The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

@@ -1,0 +1,118 @@
+"""What a model would take on each device, from its config alone."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from pallas_kernels import REFERENCE
+from specjax.drafters import Drafter
+from specjax.engine.memory import cache_bytes, first_layout
+from specjax.engine.workspace import workspace_bytes
+from specjax.errors import InputError
+from specjax.loading.drafter import build_drafter
+from specjax.loading.fitting import larger_meshes
+from specjax.loading.mesh import abstract_mesh
+from specjax.loading.model import build_model
+from specjax.loading.options import EngineOptions
+from specjax.loading.room import (
+    SERVER_POOL_SHARE,
+    gigabytes,
+    pool_share,
+    usable_bytes,
+    weight_bytes,
+    whole_memory,
+)
+from specjax.loading.source import locate
+from specjax.loading.stand_ins import declared_schemes
+from specjax.models.decoder import Decoder
+
+_TUNED = dataclasses.replace(REFERENCE, row_invariant=True)  # Only their workspace matters.
+_UNITS = {"": 1e9, "g": 1e9, "gb": 1e9, "gib": 2**30, "mb": 1e6, "mib": 2**20}
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """Bytes on one device."""
+
+    usable: int
+    weights: int  # With the drafter's.
+    slots: int
+    workspace: int
+    token: int  # In the cache.
+    page_size: int
+
+    @property
+    def cache(self) -> int:
+        return self.usable - self.weights - self.slots - self.workspace
+
+    @property
+    def tokens(self) -> int:
+        return self.cache // (self.token * self.page_size) * self.page_size
+
+    def __str__(self) -> str:
+        rows = {
+            "Usable memory": gigabytes(self.usable),
+            "Weights": gigabytes(self.weights),
+            "Request slots": gigabytes(self.slots),
+            "The largest step": gigabytes(self.workspace),
+            "KV cache": gigabytes(self.cache),
+            "Bytes a token": f"{self.token:,}",
+            "Tokens that fit": f"{self.tokens:,}",
+        }
+        return "\n".join(["On each device:", *(f"  {k:<18}{v:>12}" for k, v in rows.items())])
+
+
+def device_memory(text: str | None) -> int:
+    """The size that `text` gives, or else the memory of the accelerator at hand."""
+    if text is None:
+        if (found := whole_memory(jax.local_devices()[0])) is None:
+            raise InputError("device_memory", "is needed where there is no accelerator to ask")
+        return found[0]
+    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
+    if not match or match[2] not in _UNITS:
+        raise InputError("device_memory", f"{text!r} is not a size like 141GB or 80GiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def abstract_models(
+    options: EngineOptions, folder: Path, **settings: Any
+) -> tuple[Decoder, Drafter]:
+    """The model and its drafter, with shapes for weights. `settings` override `build_model`'s."""
+    options = dataclasses.replace(options, load_format="dummy")
+    usual: dict[str, Any] = {
+        "kernels": _TUNED,
+        "mesh": abstract_mesh(options.tp_size, options.ep_size),
+    }
+    model = build_model(folder, None, **options.model_settings | usual | settings)
+    return model, build_drafter(options, model, None)
+
+
+def dry_run(options: EngineOptions, device_memory: int) -> Footprint:
+    """For a server on accelerators with `device_memory` bytes each."""
+    folder = locate(options.model_path, weights=False)
+    usable = usable_bytes(
+        device_memory, pool_share() or SERVER_POOL_SHARE, options.mem_fraction_static
+    )
+
+    def measure(tp_size: int, ep_size: int) -> tuple[Decoder, Footprint]:
+        sized = dataclasses.replace(options, tp_size=tp_size, ep_size=ep_size)
+        model, drafter = abstract_models(sized, folder)
+        layout, chunk = first_layout(sized, model)
+        slots, page = cache_bytes(model, drafter, layout)
+        workspace, size = workspace_bytes(model, drafter, layout, chunk), layout.page_size
+        weights = weight_bytes(model, drafter)
+        return model, Footprint(usable, weights, slots, workspace, page // size, size)
+
+    model, found = measure(options.tp_size, options.ep_size)
+    if found.tokens <= 0:
+        schemes = declared_schemes(folder, options.quantization)
+        advice = larger_meshes(model, schemes, lambda *sizes: measure(*sizes)[1].tokens > 0)
+        needed = (
+            f"{gigabytes(found.weights)} of weights and {gigabytes(found.slots + found.workspace)}"
+        )
+        problem = f"each device needs {needed} for requests, and may use {gigabytes(usable)}"
+        raise InputError("device_memory", f"{problem}; {advice}")
+    return found

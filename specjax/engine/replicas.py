@@ -1,0 +1,42 @@
+"""Deals requests out among an engine's loops, one for each replica of the model."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from specjax.engine.core import Core, Job
+from specjax.engine.loop import Loop
+from specjax.engine.output import Delta
+
+_OPENING = 64  # Prompts that agree on so many tokens are likely to share cached pages.
+
+
+class Replicas:
+    def __init__(self, cores: Sequence[Core]) -> None:
+        self.loops = [Loop(core) for core in cores]
+        self._open, self._lock = [0] * len(cores), threading.RLock()
+
+    def assign(self, job: Job) -> tuple[Loop, Job]:
+        """The replica with the fewest open requests; among equals, the prompt's usual one."""
+        if (count := len(self.loops)) == 1:
+            return self.loops[0], job
+        usual = hash(tuple(job.request.tokens[:_OPENING]))
+        with self._lock:
+            chosen = min(range(count), key=lambda i: (self._open[i], (i - usual) % count))
+            self._open[chosen] += 1
+
+        def send(event: Delta | Exception) -> None:
+            if isinstance(event, Exception) or event.result:
+                with self._lock:
+                    self._open[chosen] -= 1
+            job.send(event)
+
+        return self.loops[chosen], dataclasses.replace(job, send=send)
+
+    def call[T](self, command: Callable[[Core], T]) -> list[Future[T]]:
+        return [loop.call(command) for loop in self.loops]
+
+    def close(self) -> None:
+        for loop in self.loops:
+            loop.close()

@@ -1,0 +1,51 @@
+"""An engine's counters."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from specjax.engine.core import Core
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stats:
+    waiting: int
+    running: int
+    pages: int
+    free_pages: int
+    cached_pages: int
+    preemptions: int
+    compile_seconds: float
+    rounds_by_length: dict[int, int]  # How often a round gave a request so many tokens.
+    rounds_by_width: dict[int, int]  # How often adaptive width chose so many nodes.
+
+    @property
+    def used_pages(self) -> int:
+        return self.pages - self.free_pages - self.cached_pages
+
+
+def stats_of(core: Core) -> Stats:
+    scheduler, pages = core.scheduler, core.scheduler.pages
+    return Stats(
+        waiting=len(scheduler.waiting),
+        running=len(scheduler.running),
+        pages=pages.count,
+        free_pages=pages.available - pages.cached,
+        cached_pages=pages.cached,
+        preemptions=scheduler.preemptions,
+        compile_seconds=core.runner.compile_seconds,
+        rounds_by_length=dict(core.rounds_by_length),
+        rounds_by_width=dict(core.planner.rounds_by_width),
+    )
+
+
+def total(each: Sequence[Stats]) -> Stats:
+    """Over an engine's replicas."""
+
+    def added(values: list[Any]) -> Any:
+        if isinstance(values[0], dict):
+            return dict(sum(map(collections.Counter, values), collections.Counter()))
+        return sum(values)
+
+    return Stats(**{name: added([getattr(x, name) for x in each]) for name in vars(each[0])})

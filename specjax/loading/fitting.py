@@ -1,0 +1,50 @@
+"""Refuses a model that is too large for its devices, before any weight is read."""
+
+from collections.abc import Callable
+
+import jax
+
+from pallas_kernels import REFERENCE
+from specjax.errors import InputError
+from specjax.loading import stand_ins
+from specjax.loading.mesh import abstract_mesh, working_sizes
+from specjax.loading.names import decoder_names
+from specjax.loading.room import free_bytes, gigabytes, sharers, weight_bytes
+from specjax.models.decoder import Decoder
+
+
+def _bytes_on(model: Decoder, schemes: stand_ins.Schemes, tp_size: int, ep_size: int) -> int:
+    config = model.config
+    twin = Decoder(config, model.dtype, REFERENCE, abstract_mesh(tp_size, ep_size))
+    stand_ins.fill(twin, decoder_names(config.layers), config=config, like=twin, schemes=schemes)
+    return weight_bytes(twin)
+
+
+def larger_meshes(
+    model: Decoder, schemes: stand_ins.Schemes, fits: Callable[[int, int], bool]
+) -> str:
+    """Advice. `fits` takes a `tp_size` and an `ep_size`."""
+    config = model.config
+    blank = Decoder(config, model.dtype, REFERENCE, abstract_mesh(1, 1))
+    blocks = stand_ins.planned_blocks(stand_ins.plan(blank, decoder_names(config.layers), schemes))
+    for tp, (ep, *_) in working_sizes(config, blocks).items():
+        if tp > model.mesh.size and fits(tp, ep):
+            return f"it would fit with tp_size {tp}" + f" and ep_size {ep}" * (ep > 1)
+    return "no larger tp_size would fit it"
+
+
+def check_fits(model: Decoder, schemes: stand_ins.Schemes, fraction: float | None) -> None:
+    """`model` is still empty, and `fraction` is `mem_fraction_static`."""
+    if not isinstance(model.mesh, jax.sharding.Mesh):
+        return
+    mesh, on_cpu = model.mesh, model.device.platform == "cpu"
+    room = min(free_bytes(device, 1.0 if on_cpu else fraction) for device in mesh.local_devices)
+    room //= sharers(mesh)
+    # No scheme takes more than this, and most models fit even so.
+    if sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model)) < room // 2:
+        return
+    if (needed := _bytes_on(model, schemes, mesh.size, mesh.shape["expert"])) > room:
+        advice = larger_meshes(model, schemes, lambda *x: _bytes_on(model, schemes, *x) < room)
+        advice = "quantize it, or use a larger machine" if on_cpu else advice
+        problem = f"the weights need {gigabytes(needed)} on each of {mesh.size} device(s)"
+        raise InputError("model_path", f"{problem}, which have {gigabytes(room)} free; {advice}")

@@ -1,0 +1,119 @@
+"""Fills a module without a checkpoint: with random weights, or on an abstract mesh with shapes."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh, NamedSharding
+
+from specjax.layers.sharding import packed_spec, sharding_of
+from specjax.loading import placing
+from specjax.loading.blanks import Blank, blanks_of
+from specjax.loading.checkpoint import is_checkpoint
+from specjax.loading.declared import read_declared
+from specjax.loading.mesh import Block, blocks_of, check_divides
+from specjax.loading.quantize import GROUPS, quantize, still_to_apply
+from specjax.loading.stored import Tensors, schemes_in
+from specjax.loading.tensors import open_tensors
+from specjax.models.config import ModelConfig
+from specjax.models.decoder import Decoder
+
+type Schemes = Callable[[str], str | None]  # From a tensor's name to one of our own schemes.
+
+
+def _nearest(scheme: str) -> str:
+    return scheme if scheme in GROUPS else "nvfp4"
+
+
+def stored_schemes(tensors: Tensors, quantization: str | None) -> Schemes:
+    fresh = still_to_apply(quantization, schemes_in(tensors))
+    return lambda name: _nearest(x.dtype) if (x := tensors.get(name)) and x.is_quantized else fresh
+
+
+def declared_schemes(folder: Path, quantization: str | None) -> Schemes:
+    """How the model in `folder` would be quantized, going by its configs alone."""
+    if is_checkpoint(folder):  # Its config is its source's, from before any quantizing.
+        return stored_schemes(open_tensors(folder), quantization)
+    declared = read_declared(folder)
+    found = [tiling.scheme for tiling in declared.tilings]
+    fresh = still_to_apply(quantization, found)  # Refuses a contradiction.
+    return lambda name: fresh if not found or declared.spares(name) else _nearest(found[0])
+
+
+def plan(
+    module: nnx.Module, names: Mapping[str, str], schemes: Schemes
+) -> list[tuple[Blank, str | None]]:
+    """Each weight that is still to be filled, and its scheme."""
+    named = ((x, names[x.path].format(0 if x.is_experts else "q")) for x in blanks_of(module))
+    return [(x, schemes(name) if x.takes(schemes(name)) else None) for x, name in named]
+
+
+def planned_blocks(planned: list[tuple[Blank, str | None]]) -> set[Block]:
+    return {x for blank, scheme in planned if scheme for x in blocks_of(blank, [GROUPS[scheme]])}
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
+def _random(seed: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return jnp.zeros(shape, dtype)
+    if len(shape) == 1:
+        return jnp.ones(shape, dtype)
+    noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape)
+    return (noise * shape[-1] ** -0.5).astype(dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _prepared(shape: tuple[int, int], scheme: str, prepare: Any, dtype: Any) -> Any:
+    matrix = jax.ShapeDtypeStruct(shape, dtype)
+    return jax.eval_shape(lambda x: prepare(quantize(x, scheme), dtype), matrix)
+
+
+def _abstract(param: nnx.Param, scheme: str | None, like: Decoder) -> Any:
+    """The shapes and shardings that `placing.put` would give."""
+    mesh, shape = like.mesh, placing.held_shape(param, like.mesh.size)
+    sharding = sharding_of(mesh, param.axes)
+    if scheme is None:
+        return jax.ShapeDtypeStruct(shape, param.dtype, sharding=sharding)
+    *rows, columns = sharding.shard_shape(shape)
+    part = _prepared((int(np.prod(rows)), columns), scheme, like.kernels.prepare, like.dtype)
+    spread = NamedSharding(mesh, spec := packed_spec(param.axes))
+
+    def joined(x: Any) -> jax.ShapeDtypeStruct:
+        size = x.shape[0] * (mesh.size if spec else 1), *x.shape[1:]
+        return jax.ShapeDtypeStruct(size, x.dtype, sharding=spread)
+
+    return jax.tree.map(joined, part)
+
+
+def fill(
+    module: nnx.Module,
+    names: Mapping[str, str],
+    *,
+    config: ModelConfig,
+    like: Decoder,
+    schemes: Schemes,
+    seed: int = 0,
+) -> None:
+    """The same weights every time and on any mesh, at a scale that keeps activations sane.
+
+    Vectors are ones, and integers are zeros. The other arguments are those of `weights.fill`.
+    """
+    planned = plan(module, names, schemes)
+    check_divides(config, like.mesh, planned_blocks(planned))
+
+    def make(blank: Blank, scheme: str | None, seed: int, expert: int) -> placing.Weight:
+        number = jax.device_put(np.uint32(seed + (expert << 22)), like.device)
+        value = _random(number, blank.shape, blank.param.dtype)
+        return quantize(value, scheme) if scheme else value
+
+    for blank, scheme in planned:
+        if isinstance(like.mesh, AbstractMesh):
+            blank.param.set_value(_abstract(blank.param, scheme, like))
+        else:
+            placing.put(blank.path, functools.partial(make, blank, scheme, seed), blank.param, like)
+        seed += not blank.is_cache_scales  # The kind of cache doesn't change the weights.

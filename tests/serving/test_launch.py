@@ -1,0 +1,139 @@
+"""Real `specjax serve` processes: DeepSeek's launch lines on tiny checkpoints, and two nodes."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from specjax import Engine, InputError, SamplingParams
+from tests.deepseek import published
+from tests.serving.support import eventually, http
+from tests.support import FIXTURES, TINY, tiny_engine
+
+PROMPT = np.load(FIXTURES / "deepseek_v3.npz")["prompt"].tolist()
+
+
+@contextlib.contextmanager
+def process(log, flags, devices=8):
+    command = [sys.executable, "-m", "specjax", "serve", "--port", "0", *flags.split()]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, stderr=file, cwd=FIXTURES.parents[1], env=env) as started,
+    ):
+        try:
+            yield started
+        finally:
+            started.kill()
+
+
+def address_when_ready(started, log):
+    eventually(lambda: "Ready" in log.read_text() or started.poll() is not None, seconds=1200)
+    assert started.poll() is None, log.read_text()
+    return re.search(r"Ready: http://(\S+)", log.read_text())[1]
+
+
+def generate(address, **more):
+    params = {"max_new_tokens": 40, "temperature": 0, "ignore_eos": True}
+    status, body = http(
+        address, "/generate", {"input_ids": PROMPT, "sampling_params": params, **more}
+    )
+    assert status == 200, body
+    return body
+
+
+LINES = {
+    "nvfp4": "--trust-remote-code --quantization modelopt_fp4 --tp 8 --speculative-algorithm=EAGLE "
+    "--kv-cache-dtype fp8_e4m3",
+    "v3.2": "--trust-remote-code --tp 8 --speculative-algorithm EAGLE",
+    "fp8": "--quantization fp8 --kv-cache-dtype fp8_e4m3 --tensor-parallel-size=4 "
+    "--expert-parallel-size=1 --disable-radix-cache --max-running-requests 512 "
+    "--chunked-prefill-size 8192 --mem-fraction-static 0.9",
+}
+FEW_STEPS = "--max-running-requests 1 --chunked-prefill-size 16"  # Compiling them all is slow.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", LINES)
+def test_the_launch_lines_serve_the_published_layouts(line, tmp_path):
+    name = "deepseek_v32" if line == "v3.2" else "deepseek_v3"
+    folder, log = published(name, "nvfp4" if line == "nvfp4" else "fp8", tmp_path), tmp_path / "log"
+    with process(log, f"--model-path {folder} {LINES[line]} {FEW_STEPS}") as server:
+        address = address_when_ready(server, log)
+        assert "the model's own MTP head" in log.read_text()
+        found = generate(address)["output_ids"]
+        chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3}
+        assert http(address, "/v1/chat/completions", chat)[0] == 200
+        server.send_signal(signal.SIGTERM)
+        assert server.wait(120) == 0
+    assert len(found) == 40
+    if name == "deepseek_v3":  # The trained one is sure enough to survive quantizing.
+        assert found == np.load(FIXTURES / f"{name}.npz")["greedy"][:40].tolist()
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return f"127.0.0.1:{taken.getsockname()[1]}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["node 0 is stopped", "node 0 is lost", "node 1 is lost"])
+def test_two_nodes_serve_one_model_and_end_together(ending, tmp_path):
+    model, logs = FIXTURES / "deepseek_v3", [tmp_path / "0", tmp_path / "1"]
+    flags = (
+        f"--model-path {model} --tp 4 --ep 2 --dtype float32 --disable-adaptive-width {FEW_STEPS}"
+    )
+    flags += f" --nnodes 2 --dist-init-addr {(meeting := free_address())} --node-rank"
+    with process(logs[0], f"{flags} 0", 2) as leader, process(logs[1], f"{flags} 1", 2) as other:
+        address = address_when_ready(leader, logs[0])
+        body = generate(address, return_logprob=True, logprob_start_len=0)
+        port = int(meeting.split(":")[1])
+        listening = [
+            x for x in psutil.Process(leader.pid).net_connections() if x.laddr.port == port
+        ]
+        assert {x.laddr.ip.removeprefix("::ffff:") for x in listening} == {"127.0.0.1"}
+
+        if ending == "node 0 is stopped":
+            leader.send_signal(signal.SIGTERM)
+            assert (leader.wait(120), other.wait(120)) == (0, 0), logs[1].read_text()
+        else:
+            lost, left = (leader, other) if ending == "node 0 is lost" else (other, leader)
+            lost.kill()
+            assert left.wait(180) != 0
+            return
+    with tiny_engine(model, max_running_requests=1, speculative_algorithm="NONE") as engine:
+        params = SamplingParams(max_new_tokens=40, temperature=0, logprobs=True)
+        (expected,) = engine.generate([PROMPT], params)
+    assert body["output_ids"] == expected.token_ids
+    logprobs = [entry[0] for entry in body["meta_info"]["output_token_logprobs"]]
+    np.testing.assert_allclose(logprobs, expected.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nnodes": 2, "tp_size": 2}, "dist_init_addr: is needed"),
+        ({"nnodes": 2, "tp_size": 2, "dist_init_addr": "somewhere"}, "must be node 0's host:port"),
+        ({"nnodes": 2, "tp_size": 3}, "tp_size: must be a multiple of the 2 nodes"),
+        ({"nnodes": 2, "tp_size": 2, "node_rank": 2}, "node_rank: .* 1"),
+        ({"nnodes": 2, "tp_size": 2, "node_rank": 1}, "call specjax.follow"),
+        ({"nnodes": 2, "tp_size": 2, "dp_size": 2}, "dp_size: must be 1"),
+    ],
+)
+def test_nodes_that_cannot_work_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        Engine(TINY, **options)
+
+
+def test_a_meeting_place_that_is_taken_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        with pytest.raises(InputError, match="dist_init_addr: can't listen"):
+            Engine(TINY, nnodes=2, tp_size=2, dist_init_addr=address)

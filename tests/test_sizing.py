@@ -1,0 +1,110 @@
+"""Full-size models, with shapes for weights: what fits, and what crosses between devices."""
+
+import collections
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractDevice
+
+import pallas_kernels
+from specjax import CacheLayout, EngineOptions, InputError, load_model, propose, verify
+from specjax.cli import main
+from specjax.engine.dry_run import abstract_models, dry_run
+from specjax.layers.paged import pool_spec
+from specjax.loading import room, tensors
+from specjax.loading.drafter import build_drafter
+from specjax.loading.mesh import abstract_mesh
+from specjax.loading.source import locate
+from specjax.step.cache import Batch, new_cache
+from tests.support import FIXTURES, copy_of
+
+FOUR_LAYERS = ["--json-model-override-args", '{"num_hidden_layers": 4}']
+
+
+def test_a_dry_run_counts_the_bytes_that_loading_takes(tmp_path):
+    settings = {"quantization": "nvfp4", "tp_size": 2, "ep_size": 2, "dtype": "bfloat16"}
+    model = load_model(FIXTURES / "deepseek_v32", kernels="reference", **settings)
+    drafter = build_drafter(EngineOptions(FIXTURES / "deepseek_v32"), model, None)
+    arrays = {id(x): x for x in jax.tree.leaves((model, drafter))}.values()
+    bare = copy_of("deepseek_v32", tmp_path)
+    (bare / "model.safetensors").unlink()
+    found = dry_run(EngineOptions(bare, **settings), 10**9)
+    assert found.weights == sum(x.addressable_data(0).nbytes for x in arrays)
+    assert found.token == 3 * (32 + 8 + 16) * 2  # Two layers and the head's; latent, RoPE, index.
+
+
+def test_a_dry_run_prints_what_fits_or_what_would(capsys):
+    line = ["serve", "--dry-run", "--model-path", "deepseek-r1", "--quantization", "fp8"]
+    line += [*FOUR_LAYERS, "--kv-cache-dtype", "fp8", "--speculative-algorithm", "NONE"]
+    assert main([*line, "--tp", "8", "--device-memory", "80GiB"]) == 0
+    rows = dict(re.findall(r"  (\w[\w ]+?)  +([\d.,]+)", capsys.readouterr().out))
+    assert rows["Bytes a token"] == f"{4 * 576:,}"
+    tokens = int(rows["Tokens that fit"].replace(",", ""))
+    assert tokens * 4 * 576 / 1e9 == pytest.approx(float(rows["KV cache"]), abs=0.06)
+    for flags, message in (
+        (["--device-memory", "16"], r"needs 17\.\d GB of weights .* would fit with tp_size 2"),
+        (["--device-memory", "lots"], "'lots' is not a size"),
+        ([], "device_memory: is needed"),
+    ):
+        assert main([*line, *flags]) == 2
+        assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_model_that_is_too_large_is_refused_before_any_read(monkeypatch):
+    monkeypatch.setattr(tensors, "_read", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(room, "_host_memory_left", lambda: 10**6)
+    with pytest.raises(InputError, match=r"need 0\.6 MB on each of 2 .* have 0\.5 MB free"):
+        load_model(FIXTURES / "deepseek_v3", dtype="float32", tp_size=2)
+
+
+def collectives(text):
+    """The operations between devices that a lowered module runs, with their results' types."""
+    pattern = r'stablehlo\.(all_\w+|collective_\w+|reduce_scatter)"?\(.*?-> tensor<([\w]+)>'
+    bodies = dict(re.findall(r"func\.func \w+ @([\w.]+)(.*?)\n  }\n", text, re.S))
+
+    def within(name):
+        found = collections.Counter(re.findall(pattern, bodies[name], re.S))
+        for callee, calls in collections.Counter(
+            re.findall(r"call @([\w.]+)", bodies[name])
+        ).items():
+            found.update({key: calls * count for key, count in within(callee).items()})
+        return found
+
+    return within("main")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "quantization", "ep_size"), [("deepseek-r1", "nvfp4", 1), ("deepseek-v3.2", "fp8", 8)]
+)
+def test_full_rounds_lower_for_eight_gpus_and_exchange_only_activations(
+    shape, quantization, ep_size
+):
+    chain = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "kv_cache_dtype": "fp8"}
+    options = EngineOptions(shape, quantization=quantization, **chain)
+    mesh = abstract_mesh(8, ep_size, AbstractDevice("NVIDIA H200", 132, "cuda"))
+    folder, kernels = locate(shape, weights=False), pallas_kernels.hopper()
+    model, drafter = abstract_models(options, folder, mesh=mesh, kernels=kernels)
+    layout = CacheLayout(slots=2, context_length=163840, pages=4096, page_size=64)
+
+    def placed(x):
+        spec = pool_spec(x.shape) if x.ndim == 6 else jax.P()
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    def one_round(model, drafter, cache):
+        batch = Batch(jnp.arange(2), jnp.zeros((2, layout.pages_a_request), jnp.int32))
+        return verify(model, drafter, cache, propose(drafter, cache, batch), batch)
+
+    cache = jax.tree.map(placed, jax.eval_shape(lambda: new_cache(model, drafter, layout)))
+    traced = jax.jit(one_round).trace(model, drafter, cache)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert collectives(text) == {
+        ("all_gather", "8x8x7168xbf16"): 2 * (61 + 3),  # Two for a layer, and the head runs thrice.
+        ("all_gather", "8x130048xf32"): 1 + 3,  # Logits.
+        ("all_reduce", "8x7168xbf16"): 1 + 3,  # Embeddings.
+        ("all_reduce", "3x2x4xi32"): 1,  # The tree.
+        ("all_reduce", "1x2x4xi32"): 1,  # The chosen tokens.
+    }
