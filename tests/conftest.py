@@ -25,7 +25,10 @@ from tests.support import tiny_engine
 
 def pytest_runtest_setup(item):
     hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-    if item.get_closest_marker("gpu") and not hopper:
+    if (marker := item.get_closest_marker("gpu")) and marker.args == ("any",):
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs a GPU")
+    elif marker and not hopper:
         pytest.skip("needs an H100 or H200")
 
 

@@ -12,7 +12,7 @@ from tests.kernels.cpu_builds import CPU_BUILDS, cpu_kernels
         "reference",
         "interpreted",
         pytest.param("hopper", marks=pytest.mark.gpu),
-        pytest.param("triton", marks=pytest.mark.gpu),
+        pytest.param("triton", marks=pytest.mark.gpu("any")),
         pytest.param("triton-interpreted", marks=pytest.mark.slow),
         pytest.param("tpu-interpreted", marks=pytest.mark.slow),
         *CPU_BUILDS,

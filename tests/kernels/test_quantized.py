@@ -91,7 +91,7 @@ def test_ragged_shapes_with_bias(kernels, kind, rows, n, k, group, dtype):
 
 def test_a_scale_for_a_whole_row_is_not_rounded(kernels):
     x, weight = normal(0, 8, 128), random_weight("fp8", 64, 128)
-    allowed = 1e-5 if kernels.name == "hopper" else BF16_ERROR
+    allowed = 1e-5 if kernels.name in ("hopper", "triton", "tpu") else BF16_ERROR
     assert error(product(kernels, x, weight), wide(x) @ decoded(weight).T) < allowed
 
 

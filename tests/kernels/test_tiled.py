@@ -1,0 +1,125 @@
+"""The edges of the Triton and TPU kernels' tiles, which the common suite doesn't reach."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels
+from pallas_kernels import Past
+from pallas_kernels.attention import tpu as tpu_attention
+from tests.kernels import test_latent
+from tests.kernels.numbers import BF16_ERROR, error, normal, wide
+from tests.kernels.test_attention import Case, ancestry
+from tests.kernels.test_experts import COUNT, expected, routing, run
+from tests.kernels.test_quantized import FORMATS, decoded, random_weight
+
+on_gpu = pytest.mark.gpu("any")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("triton", marks=on_gpu),
+        pytest.param("triton-interpreted", marks=pytest.mark.slow),
+        pytest.param("tpu-interpreted", marks=pytest.mark.slow),
+    ]
+)
+def tiled(request):
+    name, _, interpreted = request.param.partition("-")
+    return getattr(pallas_kernels, name)(interpret=bool(interpreted))
+
+
+def assert_gated_product(kernels, x, gate, up):
+    g, u = wide(x) @ decoded(gate).T, wide(x) @ decoded(up).T
+    got = kernels.gated_matmul(x, *(kernels.prepare(w, x.dtype) for w in (gate, up)))
+    assert error(got, g / (1 + np.exp(-g)) * u) < BF16_ERROR
+
+
+def assert_attention(kernels, case, tree):
+    visible = ancestry([node // 2 if tree else node - 1 for node in range(case.tokens)])
+    out, _ = case.run(kernels, case.branches(visible) if tree else None)
+    assert error(out, case.expected(visible)[0]) < BF16_ERROR
+
+
+def test_several_tiles_along_every_axis(tiled):
+    gate, up = (random_weight("fp4", 530, 1280, "float8_e4m3fn", seed=i) for i in range(2))
+    assert_gated_product(tiled, normal(0, 260, 1280) / 8, gate, up)
+
+
+def test_whole_rows_with_zeros_beside_reordered_columns(tiled):
+    gate, up = random_weight("int4", 40, 200, group=200), random_weight("int4", 40, 200, group=48)
+    up = dataclasses.replace(up, columns=np.random.default_rng(0).permutation(200))
+    assert_gated_product(tiled, normal(0, 3, 200) / 4, gate, up)
+
+
+def test_experts_that_fill_several_tiles_and_end_inside_one(tiled):
+    x, (chosen, shares) = normal(9, 100, 136) / 4, routing(100, 3)
+    weights = [
+        random_weight("fp8", COUNT * 24, 136),
+        normal(0, COUNT * 24, 136) / 12,
+        random_weight("int4", COUNT * 136, 24, group=16),
+    ]
+    got = run(tiled, x, chosen, shares, weights)
+    assert error(got, expected(x, chosen, shares, weights)) < 1.5 * BF16_ERROR  # Two products.
+
+
+def test_odd_heads_and_pages_in_a_long_run(tiled):
+    case = Case([0, 75], 270, head_dim=24, group=2, kv_heads=2, page_size=37)
+    assert_attention(tiled, case, tree=False)
+
+
+def test_more_heads_and_requests_than_one_call_takes(tiled, monkeypatch):
+    monkeypatch.setattr(tpu_attention, "_TABLE_ENTRIES", 1)
+    assert_attention(tiled, Case([3, 70], 2, group=1, kv_heads=10, page_size=128), tree=True)
+
+
+def test_an_fp8_pool_is_read_as_e4m3fn_and_never_as_e4m3fnuz(tiled):
+    """There 0x80 would be NaN, and every other code half as large."""
+    codes = np.arange(256, dtype=np.uint8)
+    codes[codes & 0x7F == 0x7F] = 0  # Those are NaN.
+    pool = jnp.zeros((1, 1, 1, 1, 16, 256), jnp.uint8).at[..., 0, :].set(codes)
+    past = Past(pool, jnp.array([0]), jnp.array([[0]]), jnp.array([1]))
+    nothing = jnp.zeros((1, 1, 1, 256), jnp.bfloat16)
+    mean = tiled.latent_attention(nothing, nothing[0], past, None, scale=1.0, value_width=256)
+    np.testing.assert_array_equal(2 * wide(mean).ravel(), wide(codes.view(jnp.float8_e4m3fn)))
+
+
+@on_gpu
+@pytest.mark.parametrize(("kind", "encoding", "group"), FORMATS)
+@pytest.mark.parametrize("rows", [1, 32, 300])
+def test_triton_products_at_real_widths(rows, kind, encoding, group):
+    gate, up = (random_weight(kind, 2560, 4096, encoding, group, seed) for seed in range(2))
+    assert_gated_product(pallas_kernels.triton(), normal(0, rows, 4096) / 8, gate, up)
+
+
+@on_gpu
+@pytest.mark.parametrize("scales", [None, (0.0051, 0.37)])
+@pytest.mark.parametrize(("lengths", "tokens"), [([32768], 4), ([0, 63, 1000], 64), ([700], 300)])
+def test_triton_attention_at_real_widths(lengths, tokens, scales):
+    case = Case(lengths, tokens, head_dim=128, group=4, kv_heads=8, scales=scales)
+    assert_attention(pallas_kernels.triton(), case, tree=tokens <= 64)
+
+
+@on_gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_triton_latent_attention_at_real_widths(fp8):
+    case = test_latent.Case([0, 5000], test_latent.TREE, heads=128, fp8=fp8)
+    got = pallas_kernels.triton().latent_attention(case.q, *case.arguments(), **test_latent.SIZES)
+    assert error(got, case.attention()) < BF16_ERROR
+
+
+@on_gpu
+def test_triton_reads_the_end_of_an_fp8_pool_of_three_gigabytes():
+    """Pallas would give such an array of bytes 32-bit offsets, which are signed."""
+    pages, query = 3 * 2**30 // (64 * 256), jnp.zeros((1, 1, 1, 256), jnp.bfloat16)
+
+    @jax.jit
+    def attend(page):
+        pool = jnp.zeros((1, pages, 1, 1, 64, 256), jnp.uint8).at[0, page].set(0x40)  # 2.0
+        past = Past(pool, jnp.array([0]), page.reshape(1, 1), jnp.array([1]))
+        sizes = {"scale": 1.0, "value_width": 256}
+        return pallas_kernels.triton().latent_attention(query, query[0], past, None, **sizes)
+
+    np.testing.assert_array_equal(wide(attend(jnp.array(pages - 1))), 1)
