@@ -13,10 +13,10 @@ import pallas_kernels
 import specjax.step.round
 from pallas_kernels import REFERENCE, Past
 from specjax.cli import main
-from specjax.drafters.learned import LearnedDrafter
 from specjax.engine import steps
 from specjax.engine.runner import Runner
 from specjax.loading import weights
+from specjax.loading.drafter_config import DraftCheckpoint
 from tests.support import FIXTURES, TINY, copy_of
 
 TRAINED = FIXTURES / "trained"
@@ -64,7 +64,7 @@ def test_a_prefix_short_by_the_draft_count(capsys, monkeypatch):
 
     use_kernels(monkeypatch, attention=attention)
     _, faults = examine(capsys, "--probes", "identity", "kernels")
-    assert faults.keys() == {"identity", "planted attention"}
+    assert faults.keys() == {"identity", "kernel attention"}
     assert "prefix short by 3 tokens, the draft count" in faults["identity"]["cause"]
     assert "at a margin of" in faults["identity"]["summary"]
 
@@ -93,12 +93,8 @@ def test_fp32_scales_that_loading_turns_into_ue8m0(capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_a_drafter_fed_the_wrong_layers(capsys, monkeypatch):
-    def one_too_low(self, *args):
-        real(self, *args)
-        self.feature_layers = tuple(layer - 1 for layer in self.feature_layers)
-
-    real = LearnedDrafter.__init__
-    monkeypatch.setattr(LearnedDrafter, "__init__", one_too_low)
+    real = DraftCheckpoint._taps  # As if the config counted layers' inputs, not their outputs.
+    monkeypatch.setattr(DraftCheckpoint, "_taps", lambda *args: tuple(x - 1 for x in real(*args)))
     _, faults = examine(capsys, *LEARNED, "--probes", "acceptance")
     cause = faults["drafter's layers"]["cause"]
     assert "fed the wrong layers, and seems to have been trained on [1, 2]" in cause

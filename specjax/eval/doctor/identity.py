@@ -135,48 +135,55 @@ def _counts(runs: Sequence[_Run]) -> Finding:
     return Finding("penalties", "ok", "only committed tokens are counted")
 
 
-def probe(setup: Setup) -> Iterator[Finding]:
-    model, modes = (
-        setup.engine.model,
-        itertools.product(_MODES, enumerate(setup.prompts[:_PROMPTS])),
-    )
-    common: dict[str, Any] = {
-        "max_new_tokens": min(_TOKENS, setup.params.max_new_tokens or _TOKENS),
-        "top_logprobs": 5,
-    }
-    requests = [
-        _Request(mode, number, prompt, SamplingParams(seed=1 + i, **common, **_MODES[mode]))
-        for i, (mode, (number, prompt)) in enumerate(modes)
+def _requests(setup: Setup) -> list[_Request]:
+    """The simplest come first."""
+    most = min(_TOKENS, setup.params.max_new_tokens or _TOKENS)
+    each = itertools.product(_MODES, enumerate(setup.prompts[:_PROMPTS]))
+    return [
+        _Request(
+            mode,
+            number,
+            prompt,
+            SamplingParams(max_new_tokens=most, top_logprobs=5, seed=1 + i, **_MODES[mode]),
+        )
+        for i, (mode, (number, prompt)) in enumerate(each)
     ]
-    with setup.sibling(speculative_algorithm="NONE") as engine:
-        plain = _run("plain decoding", engine, requests).results
-    runs = [_run(type(setup.engine.drafter).__name__, setup.engine, requests)]
+
+
+def _speculative_runs(
+    setup: Setup, requests: list[_Request], plain: list[Result]
+) -> Iterator[_Run]:
+    """A poor drafter would leave long paths untested, and a good one discards too little."""
+    yield _run(type(setup.engine.drafter).__name__, setup.engine, requests)
     for forced, name in enumerate(("replayed drafts", "replayed drafts cut to one token")):
         drafter = ReplayDrafter(plain)
         with setup.sibling(drafter=drafter, force_single_token_verify=bool(forced)) as engine:
-            runs.append(_run(name, engine, requests))
+            run = _run(name, engine, requests)
+        yield run
 
-    counts, ties = _counts(runs), 0
-    for (i, request), run in itertools.product(enumerate(requests), runs):
-        found = first_difference(model, request.prompt, request.params, plain[i], run.results[i])
-        if found and not found.near_tie:
-            where = f"{request.mode} prompt {request.number} with {run.drafter}"
-            blame = _blame(model, run, request, run.results[i], found)
+
+def probe(setup: Setup) -> Iterator[Finding]:
+    model, requests, runs, ties = setup.engine.model, _requests(setup), [], 0
+    with setup.sibling(speculative_algorithm="NONE") as engine:
+        plain = _run("plain decoding", engine, requests).results
+    for run in _speculative_runs(setup, requests, plain):
+        runs.append(run)
+        for request, ours, theirs in zip(requests, plain, run.results, strict=True):
+            found = first_difference(model, request.prompt, request.params, ours, theirs)
+            if found is None or found.near_tie:
+                ties += bool(found)
+                continue
+            counts, blame = _counts(runs), _blame(model, run, request, theirs, found)
             if request.mode == "penalized" and counts.cause and counts.advice:
                 blame = counts.cause, counts.advice
+            where = f"{request.mode} prompt {request.number} with {run.drafter}"
             summary = f"{where} differs at output token {found.position}: {found.description}"
             yield Finding("identity", "fault", summary, *blame, dataclasses.asdict(found))
-            break
-        ties += bool(found)
-    else:
-        tokens, allowed = (
-            sum(len(x.token_ids) for run in runs for x in run.results),
-            tolerance(model),
-        )
-        how = f"with logprobs within {allowed}" if allowed else "bit for bit"
-        flips = f", but for {ties} flips at near ties" * bool(ties)
-        summary = (
-            f"{tokens} greedy, sampled and penalized tokens equal plain decoding's, {how}{flips}"
-        )
-        yield Finding("identity", "ok", summary, details={"tokens": tokens, "near_ties": ties})
-    yield counts
+            yield counts
+            return
+    tokens, allowed = sum(len(x.token_ids) for run in runs for x in run.results), tolerance(model)
+    how = f"with logprobs within {allowed}" if allowed else "bit for bit"
+    flips = f", but for {ties} flips at near ties" * bool(ties)
+    summary = f"{tokens} greedy, sampled and penalized tokens equal plain decoding's, {how}{flips}"
+    yield Finding("identity", "ok", summary, details={"tokens": tokens, "near_ties": ties})
+    yield _counts(runs)

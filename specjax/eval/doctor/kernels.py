@@ -108,9 +108,9 @@ def probe(setup: Setup) -> Iterator[Finding]:
     allowed = max(allowed_error(dtype), 2e-2 * engine.model.config.fp8_cache)
     for name in dict.fromkeys(call.partition("(")[0] for call in errors):
         own = {call: error for call, error in errors.items() if call.startswith(f"{name}(")}
-        worst, check = max(own, key=own.__getitem__), f"{kernels.name} {name}"
+        worst, check = max(own, key=own.__getitem__), f"kernel {name}"
         if own[worst] <= allowed:
-            summary = f"{len(own)} shapes agree with the reference within {own[worst]:.1e}"
+            summary = f"within {own[worst]:.1e} of the reference; shapes tried: {len(own)}"
             yield Finding(check, "ok", summary, details=own)
             continue
         yield Finding(
