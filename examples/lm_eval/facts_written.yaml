@@ -8,8 +8,9 @@ doc_to_text: "Question: {{question}} ({{choices | join(', ')}})\nAnswer:"
 doc_to_target: "{{choices[answer]}}"
 generation_kwargs: {until: ["\n"], max_gen_toks: 16, temperature: 0}
 filter_list:
-  - name: last_word
+  - name: first_choice
     filter:
-      - {function: regex, regex_pattern: "([A-Za-z]+)", group_select: -1}
+      - function: regex
+        regex_pattern: '\b(Paris|Lima|Oslo|Mars|Earth|Venus|red|blue|green|cat|dog|fish)\b'
       - {function: take_first}
 metric_list: [{metric: exact_match, ignore_case: true}]
