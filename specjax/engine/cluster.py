@@ -53,6 +53,8 @@ class Channel:
         if options.node_rank == 0:
             _try_binding(host, port)
         jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+        # Nodes match up their launches by a hash of the program, which must not hold call stacks.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         logger.info("Waiting for all %d nodes at %s.", options.nnodes, options.dist_init_addr)
         try:
             jax.distributed.initialize(

@@ -68,7 +68,10 @@ class Engine:
         if settings.nnodes > 1 and (drafter is not None or not isinstance(settings.kernels, str)):
             raise InputError("nnodes", "your own drafter or kernels can't be sent to other nodes")
         channel = lead(settings) if settings.nnodes > 1 else None
-        self._start(settings, *load(settings), drafter, channel)
+        models, tokenizer = load(settings)
+        if channel:
+            channel.send(repr(models[0].config))
+        self._start(settings, models, tokenizer, drafter, channel)
 
     def sibling(self, *, drafter: Drafter | None = None, **changes: Any) -> "Engine":
         """Another engine on the same weights, with a cache of its own and some options changed."""

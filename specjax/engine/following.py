@@ -78,6 +78,9 @@ def follow(model_path: str | os.PathLike[str], **options: Any) -> None:
     kept = {name: getattr(own, name) or given[name] for name in _OWN}
     settings = EngineOptions(**given | kept | {"chat_template": None})
     (model,), tokenizer = load(settings)
+    if (theirs := channel.receive()[0]) != repr(model.config):
+        problem = "holds another model than node 0 has" if theirs else "node 0 failed to load it"
+        raise InputError("model_path", problem)
     runner = new_core(settings, model, build_drafter(settings, model, tokenizer)).runner
     logger.info("Node %d is following node 0, with that node's options.", own.node_rank)
     while (message := channel.receive())[0] is not None:
