@@ -16,6 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import pallas_kernels
 from pallas_kernels import UnsupportedError, backends, select
 from specjax import CacheLayout, Engine, NgramDrafter, SamplingParams, propose, verify
+from specjax.layers import paged
 from specjax.loading.blanks import blanks_of
 from specjax.loading.model import empty_model
 from specjax.loading.quantize import quantize
@@ -25,7 +26,13 @@ from specjax.step.prefill import prefill_chunk
 from tests.deepseek import published
 from tests.kernels.numbers import error, wide
 from tests.scripted import PERFECT, RANDOM, ScriptedDrafter, load_scripts
-from tests.support import TINY, assert_same_output, fill_pools_with_nan, random_prompt, tiny_engine
+from tests.support import (
+    FIXTURES,
+    assert_same_output,
+    fill_pools_with_nan,
+    random_prompt,
+    tiny_engine,
+)
 
 slow = pytest.mark.slow
 
@@ -170,13 +177,15 @@ def test_steps_lower(model, names, monkeypatch):
         ("triton", "deepseek_v3", {"tp_size": 2, "ep_size": 2}),
     ],
 )
-def test_an_engine_runs_on_the_interpreted_kernels(name, source, options, tmp_path):
-    folder = TINY if source == "qwen3" else published(source, "nvfp4", tmp_path)
+def test_an_engine_runs_on_the_interpreted_kernels(name, source, options, tmp_path, monkeypatch):
+    folder = published(source, "nvfp4", tmp_path) if name == "triton" else FIXTURES / source
     options = options | {"max_running_requests": 1, "context_length": 32}
     prompts = [random_prompt(0, 14)]
     params = SamplingParams(max_new_tokens=7, seed=0, logprobs=True, ignore_eos=True)
     with tiny_engine(folder, kernels="reference", speculative_algorithm="NONE", **options) as plain:
         expected = plain.generate(prompts, params)
+    if name == "tpu":
+        monkeypatch.setitem(paged._LANES, "cpu", 128)
     kernels = getattr(pallas_kernels, name)(interpret=True)
     with tiny_engine(folder, kernels=kernels, drafter=ScriptedDrafter(4), **options) as engine:
         load_scripts(engine, {0: (expected[0].token_ids, PERFECT)})
@@ -184,6 +193,19 @@ def test_an_engine_runs_on_the_interpreted_kernels(name, source, options, tmp_pa
         results = engine.generate(prompts, params)
     assert_same_output(engine, results, expected)
     assert results[0].accept_length > 2
+
+
+@slow
+@pytest.mark.parametrize("source", ["qwen3", "deepseek_v32"])
+def test_the_references_read_a_pool_as_wide_as_a_tpu_makes_it(source, monkeypatch):
+    monkeypatch.setitem(paged._LANES, "cpu", 128)
+    recorded = np.load(FIXTURES / f"{source}.npz")
+    options = {"kernels": "reference", "speculative_algorithm": "NONE", "max_running_requests": 1}
+    with tiny_engine(FIXTURES / source, **options) as engine:
+        assert {x.shape[5] for x in jax.tree.leaves(engine.model.new_pool(1, 1))} == {128}
+        params = SamplingParams(max_new_tokens=8, temperature=0, ignore_eos=True)
+        (result,) = engine.generate([recorded["prompt"].tolist()], params)
+    assert result.token_ids == recorded["greedy"][:8].tolist()
 
 
 @pytest.mark.gpu("any")

@@ -29,7 +29,10 @@ class Rotary:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Past:
-    """Each request's committed keys and values. What lies past its length may be anything."""
+    """Each request's committed keys and values. What lies past its length may be anything.
+
+    On a TPU the pool's rows may be wider than a key, and then end in zeros.
+    """
 
     pool: jax.Array  # [layers, pages, 2, kv_heads, page_size, head_dim]; see `to_pool`
     layer: jax.Array  # int32 [1]

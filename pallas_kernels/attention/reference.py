@@ -46,13 +46,14 @@ def _attend(state: _Softmax, q: jax.Array, kv: jax.Array, visible: jax.Array) ->
 
 def _attend_past(state: _Softmax, q: jax.Array, past: Past) -> _Softmax:
     """Walks the live pages only, so the cost follows the longest request."""
-    batch, (_, _, _, kv_heads, page_size, head_dim) = q.shape[0], past.pool.shape
+    (batch, _, kv_heads, _, head_dim), page_size = q.shape, past.pool.shape[4]
     pages = max(1, _KEYS_A_STEP // page_size)
     span = pages * page_size
 
     def step(i: jax.Array, state: _Softmax) -> _Softmax:
         ids = jnp.take(past.page_table, i * pages + jnp.arange(pages), axis=1, mode="clip")
-        kv = from_pool(past.pool[past.layer[0], ids], jnp.float32).transpose(0, 2, 3, 1, 4, 5)
+        held = past.pool[past.layer[0], ids][..., :head_dim]
+        kv = from_pool(held, jnp.float32).transpose(0, 2, 3, 1, 4, 5)
         live = i * span + jnp.arange(span) < past.lengths[:, None]
         # Selected, not multiplied: a slot that the request doesn't own may hold NaN.
         kv = jnp.where(

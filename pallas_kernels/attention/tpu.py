@@ -52,6 +52,8 @@ def attend(
         nothing = jnp.zeros((len(q), 1), jnp.int32)
         pool = jnp.zeros((1, 1, *kv.shape[1:3], 128, q.shape[3]), q.dtype)
         past = Past(pool, nothing[0], nothing, nothing[:, 0])
+    extra = past.pool.shape[5] - q.shape[3]
+    q, kv = (jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) for x in (q, kv))
     (q, size), (kv, span) = _whole_tiles(q, 2), _whole_tiles(kv, 3)
     if visible is not None:
         visible = jnp.repeat(visible, group, axis=1).astype(jnp.int32)

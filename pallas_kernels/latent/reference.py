@@ -28,20 +28,20 @@ def _or_causal(visible: jax.Array | None, keys: jax.Array) -> jax.Array:
     return causal if visible is None else visible
 
 
-def _committed(past: Past, positions: jax.Array) -> jax.Array:
+def _committed(past: Past, positions: jax.Array, width: int) -> jax.Array:
     """positions [batch, ...] -> float32 [batch, ..., width], and zero outside the past."""
     page_size, flat = past.pool.shape[4], positions.reshape(len(positions), -1)
     pages = jnp.take_along_axis(past.page_table, flat // page_size, axis=1, mode="clip")
     found = from_pool(past.pool[past.layer[0], pages, 0, 0, flat % page_size], jnp.float32)
     # Selected, not multiplied: a slot that the request doesn't own may hold NaN.
     live = (flat >= 0) & (flat < past.lengths[:, None])
-    return jnp.where(live[..., None], found, 0).reshape(*positions.shape, -1)
+    return jnp.where(live[..., None], found[..., :width], 0).reshape(*positions.shape, -1)
 
 
-def _block(past: Past, index: jax.Array, span: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _block(past: Past, index: jax.Array, span: int, width: int) -> tuple[jax.Array, ...]:
     """The keys at the `index`-th run of `span` positions, those positions, and which are live."""
     positions = jnp.broadcast_to(index * span + jnp.arange(span), (len(past.lengths), span))
-    return _committed(past, positions), positions, positions < past.lengths[:, None]
+    return _committed(past, positions, width), positions, positions < past.lengths[:, None]
 
 
 def _fresh(q: jax.Array, value_width: int) -> _Softmax:
@@ -79,7 +79,7 @@ def latent_attention(
 
     def step(i: jax.Array, state: _Softmax) -> _Softmax:
         assert past is not None
-        found, _, live = _block(past, i, _KEYS_A_STEP)
+        found, _, live = _block(past, i, _KEYS_A_STEP, q.shape[3])
         return _attend(state, scaled, found, live[:, None])
 
     state = _fresh(q, value_width)
@@ -122,7 +122,7 @@ def select_keys(
 
     def step(i: jax.Array, best: Best) -> Best:
         assert past is not None
-        found, positions, live = _block(past, i, span)
+        found, positions, live = _block(past, i, span, q.shape[3])
         return admit(best, found, positions[:, None], live[:, None])
 
     shape, visible = (*q.shape[:2], top_k), _or_causal(visible, keys)
@@ -159,7 +159,9 @@ def sparse_attention(
         own = jnp.take_along_axis(path, depth, axis=-1, mode="clip")
         found = keys[jnp.arange(batch)[:, None, None], own].astype(jnp.float32)
         found = jnp.where(
-            depth[..., None] >= 0, found, 0 if past is None else _committed(past, positions)
+            depth[..., None] >= 0,
+            found,
+            0 if past is None else _committed(past, positions, q.shape[3]),
         )
         return _attend(state, scaled, found, positions >= 0)
 

@@ -20,6 +20,13 @@ type Pool = Any
 # Like a pool, with the batch in place of the pages and new tokens in place of a page's.
 type KeysValues = Any
 
+_LANES = {"tpu": 128}
+
+
+def pool_width(width: int, mesh: Mesh) -> int:
+    """Unless its rows fill whole lanes, a TPU holds the pool transposed and steps copy it."""
+    return width + -width % _LANES.get(mesh.devices.flat[0].platform, 1)
+
 
 def pool_spec(shape: tuple[int, ...]) -> PartitionSpec:
     """Devices share out the KV heads. A latent pool has one, which they all hold."""
@@ -79,6 +86,7 @@ def _write(
     row = ((page * kinds + which) * kv_heads + head) * page_size + position % page_size
     # One flat index: XLA would transpose the whole pool to scatter along several axes.
     row = jnp.where(token < counts[request], row, rows)
+    kv = jnp.pad(kv, [(0, 0)] * 5 + [(0, head_dim - kv.shape[5])])
     flat = pool.reshape(rows, head_dim).at[row].set(to_pool(kv, pool), mode="drop")
     # With a single KV head XLA may pick another layout here, and then copy the pool back.
     return with_layout_constraint(flat.reshape(pool.shape), Layout(tuple(range(6))))

@@ -15,7 +15,15 @@ from specjax.errors import check_int
 from specjax.layers.blocks import AddNorm, Attention, GatedMlp, pad_rows, unpad_rows
 from specjax.layers.experts import MixtureOfExperts
 from specjax.layers.latent import LatentAttention
-from specjax.layers.paged import KeysValues, PagedKV, Pool, branches_of, pool_spec, stack_layers
+from specjax.layers.paged import (
+    KeysValues,
+    PagedKV,
+    Pool,
+    branches_of,
+    pool_spec,
+    pool_width,
+    stack_layers,
+)
 from specjax.layers.parallel import on_mesh
 from specjax.layers.sharding import device_of, weight
 from specjax.layers.vocabulary import embed, head_logits, whole_tiles
@@ -64,7 +72,7 @@ def new_pool(config: ModelConfig, dtype: DTypeLike, mesh: Mesh, pages: int, page
     """An empty pool for `PagedKV`."""
 
     def zeros(kinds: int, heads: int, width: int, dtype: DTypeLike) -> jax.Array:
-        shape = config.layers, pages, kinds, heads, page_size, width
+        shape = config.layers, pages, kinds, heads, page_size, pool_width(width, mesh)
         return jnp.zeros(shape, dtype, device=NamedSharding(mesh, pool_spec(shape)))
 
     held = jnp.uint8 if config.fp8_cache else dtype
