@@ -19,6 +19,7 @@ from specjax import (
     propose,
 )
 from specjax.drafters import search, shifted
+from specjax.eval.floor import step_bytes
 from specjax.layers.experts import ExpertsConfig, route
 from specjax.loading import chat
 from specjax.loading.config import read_config
@@ -183,3 +184,10 @@ def test_the_built_in_chat_encoding_matches_deepseeks_own():
         assert chat.render(template, case["messages"], variables) == case["text"]
     with pytest.raises(InputError, match="takes only system, user and assistant"):
         load_tokenizer(V32).encode_chat([{"role": "tool", "content": "4"}])
+
+
+def test_the_floor_counts_only_routed_experts_and_selected_keys():
+    model = load_model(V32, dtype="float32")
+    expert, latent, index = 3 * 128 * 32 * 4, 2 * 40 * 4, 2 * 16 * 4
+    assert step_bytes(model, 0, 1000) - step_bytes(model, 0) == (8 - 3) * expert
+    assert step_bytes(model, 100) - step_bytes(model, 0) == 24 * latent + 100 * index

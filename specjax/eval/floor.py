@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from specjax.layers.experts import MixtureOfExperts
 from specjax.models.decoder import Decoder
 
 
@@ -63,9 +64,24 @@ def flop_rate(dtype: DTypeLike) -> float:
     return 2 * size**3 / seconds_a_call(lambda: product(x, x))
 
 
-def step_bytes(model: Decoder, cached_tokens: int) -> int:
-    """What a plain step must read: the weights in use, and the cache."""
-    config = model.config
-    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
-    looked_up = 0 if config.tied_embeddings else model.embedding[...].nbytes
-    return weights - looked_up + cached_tokens * model.new_pool(1, 1).nbytes
+def _held(tree: Any) -> int:
+    return sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(tree))
+
+
+def step_bytes(model: Decoder, context: int, batch: int = 1) -> int:
+    """What a plain step must read on one device: the weights in use, and the cache.
+
+    Tokens are taken to choose their experts evenly, and each by itself.
+    """
+    config, unread = model.config, 0.0
+    if not config.tied_embeddings:
+        unread += _held(model.embedding)
+    if experts := config.experts:
+        mixtures = [x.mlp for x in model.layers if isinstance(x.mlp, MixtureOfExperts)]
+        idle = (1 - experts.top / experts.count) ** batch
+        unread += idle * _held([(x.gates, x.ups, x.downs) for x in mixtures])
+    pool = model.new_pool(1, 1)
+    cache = context * _held(pool)
+    if config.latent and (indexer := config.latent.indexer):
+        cache -= max(0, context - indexer.top_k) * _held(pool[0])
+    return int(_held(model) - unread + batch * cache)

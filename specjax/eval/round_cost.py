@@ -133,7 +133,7 @@ def measure(args: argparse.Namespace) -> Report:
         if "error" in row:
             notes.append("Left out: {batch_size} x {context} tokens: {error}.".format(**row))
             continue
-        least = floor.step_bytes(engine.model, row["batch_size"] * row["context"]) / rate * 1e3
+        least = floor.step_bytes(engine.model, row["context"], row["batch_size"]) / rate * 1e3
         row["verify_ms"] = min(row["verify_ms"], row["round_ms"])  # Any excess is noise.
         row["draft_ms"] = row["round_ms"] - row["verify_ms"]
         row["ratio"] = row["round_ms"] / row["plain_ms"]
