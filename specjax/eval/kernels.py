@@ -1,45 +1,33 @@
 """Times each kernel beside its XLA counterpart and the floor, at a model's shapes.
 
 The floor is the larger of bytes over the read rate and operations over the product rate. XLA's
-attention is given a contiguous cache and no RoPE; ours includes paging, head norms and RoPE. XLA
-always gets 16-bit weights and keys, whatever --quantization and --kv-cache-dtype give ours.
+grouped-query attention is given a contiguous cache and no RoPE; ours includes paging, head norms
+and RoPE. XLA always gets 16-bit weights and keys, whatever --quantization and --kv-cache-dtype give
+ours.
 """
 
 import argparse
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import REFERENCE, Branches, Past, Rotary
-from pallas_kernels.attention.inputs import round_to_fp8
 from specjax import EngineOptions, commands
 from specjax.engine.compiling import compile_all, use_persistent_cache
 from specjax.errors import check_int
 from specjax.eval import floor, profile
+from specjax.eval.kernel_cases import Case, cases
 from specjax.eval.report import Report
 from specjax.loading.model import empty_model
-from specjax.loading.quantize import QUANTIZATIONS, quantize
 from specjax.loading.source import locate
 from specjax.models.decoder import Decoder
 
 _BYTES_A_RUN = 2**28  # Inputs are rotated through this much memory, so that no cache holds them.
 _MOST_COPIES = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class _Case:
-    name: str
-    shapes: list[tuple[int, ...]]
-    ours: Callable[..., Any]
-    xla: Callable[..., Any]
-    operations: int
-    xla_shapes: list[tuple[int, ...]] | None = None
-    held: Callable[..., list[Any]] = lambda *inputs: list(inputs)  # As the engine would hold them.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,82 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands.add_engine_flags(parser)
 
 
-def _row_cases(model: Decoder, rows: int, quantization: str | None) -> Iterator[_Case]:
-    config, kernels = model.config, model.kernels
-
-    def held(x: jax.Array, *weights: jax.Array) -> list[Any]:
-        if quantization is None:
-            return [x, *weights]
-        return [
-            x,
-            *(kernels.prepare(quantize(w, QUANTIZATIONS[quantization]), x.dtype) for w in weights),
-        ]
-
-    width, inner = config.width, config.mlp_width
-    qkv = (config.heads + 2 * config.kv_heads) * config.head_dim
-    for n, k in ((qkv, width), (width, config.heads * config.head_dim), (width, inner)):
-        name, shapes = f"product {n}x{k}, {rows} rows", [(rows, k), (n, k)]
-        yield _Case(name, [*shapes], kernels.matmul, REFERENCE.matmul, 2 * rows * n * k, held=held)
-    yield _Case(
-        f"gated product 2x{inner}x{width}, {rows} rows",
-        [(rows, width), (inner, width), (inner, width)],
-        kernels.gated_matmul,
-        REFERENCE.gated_matmul,
-        4 * rows * inner * width,
-        held=held,
-    )
-    ours, xla = (functools.partial(k.add_norm, eps=config.norm_eps) for k in (kernels, REFERENCE))
-    yield _Case(
-        f"sum and norm, {rows} rows", [(rows, width), (rows, width), (width,)], ours, xla, 0
-    )
-
-
-def _attention_case(model: Decoder, page_size: int, tokens: int, context: int) -> _Case:
-    """A tree after `context` tokens or, with no context, a prefill."""
-    heads, kv_heads, size = model.config.heads, model.config.kv_heads, model.config.head_dim
-    pages, kernels, fp8 = context // page_size + 1, model.kernels, model.config.fp8_cache
-
-    def held(qkv: jax.Array, pool: jax.Array, *rest: jax.Array) -> list[Any]:
-        return [qkv, round_to_fp8(pool).view(jnp.uint8) if fp8 else pool, *rest]
-
-    def ours(qkv: jax.Array, pool: jax.Array, norm: jax.Array, angle: jax.Array) -> jax.Array:
-        table = np.random.default_rng(0).permutation(pages)[None]
-        past = Past(pool, jnp.array([0]), jnp.array(table), jnp.array([context]))
-        cos = sin = angle.astype(jnp.float32)
-        rotary = Rotary(cos, sin, norm, norm, cache_scales=jnp.ones(2) if fp8 else None)
-        branches = Branches(jnp.array(np.tri(tokens, dtype=bool)[None])) if context else None
-        return kernels.attention(qkv, rotary, past, branches, kv_heads=kv_heads)[0]
-
-    fused = not context and jax.default_backend() == "gpu" and model.dtype.itemsize == 2
-    keys = 1, context + tokens, kv_heads, size
-    return _Case(
-        f"tree attention, {tokens} nodes, {context} tokens"
-        if context
-        else f"prefill attention, {tokens} tokens",
-        [
-            (tokens, (heads + 2 * kv_heads) * size),
-            (1, pages, 2, kv_heads, page_size, size),
-            (size,),
-            (1, tokens, size // 2),
-        ],
-        ours,
-        functools.partial(
-            jax.nn.dot_product_attention,
-            is_causal=not context,
-            implementation="cudnn" if fused else "xla",
-        ),
-        4 * heads * size * tokens * (context + tokens // 2),
-        xla_shapes=[(1, tokens, heads, size), keys, keys],
-        held=held,
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class _Run:
     function: Callable[..., Any]
     shapes: list[tuple[int, ...]]
     dtype: np.dtype
-    held: Callable[..., list[Any]] = _Case.held
+    held: Callable[..., list[Any]] = Case.held
 
     @functools.cached_property
     def inputs(self) -> list[Any]:
@@ -176,21 +94,16 @@ def measure(args: argparse.Namespace) -> Report:
     contexts = [
         check_int("context", c, 1) for c in args.context or ([1024] if on_cpu else [1024, 32768])
     ]
-    cases = [
-        *_row_cases(model, rows, options.quantization),
-        *(_attention_case(model, options.page_size, rows, context) for context in contexts),
-        *_row_cases(model, chunk, options.quantization),
-        _attention_case(model, options.page_size, chunk, 0),
-    ]
+    timed = [*cases(model, options, rows, contexts), *cases(model, options, chunk, [0])]
     runs = {}
-    for i, case in enumerate(cases):
+    for i, case in enumerate(timed):
         runs[i, "ours_us"] = _Run(case.ours, case.shapes, model.dtype, case.held)
         runs[i, "xla_us"] = _Run(case.xla, case.xla_shapes or case.shapes, model.dtype)
     use_persistent_cache()
     compiled = compile_all({key: run.lower for key, run in runs.items()}, jax.default_backend())
 
     read_rate, flop_rate, results = floor.read_rate(), floor.flop_rate(model.dtype), []
-    for i, case in enumerate(cases):
+    for i, case in enumerate(timed):
         times = {who: runs[i, who].microseconds(compiled[i, who]) for who in ("ours_us", "xla_us")}
         least = 1e6 * max(runs[i, "ours_us"].nbytes / read_rate, case.operations / flop_rate)
         results.append(
@@ -202,7 +115,7 @@ def measure(args: argparse.Namespace) -> Report:
             }
         )
     with profile.traced(args, None):  # Apart from the timing, which takes traces of its own.
-        for i, case in enumerate(cases if args.profile else ()):
+        for i, case in enumerate(timed if args.profile else ()):
             copies = jax.block_until_ready(runs[i, "ours_us"].random_copies())
             with jax.profiler.TraceAnnotation(case.name):
                 jax.block_until_ready(compiled[i, "ours_us"](copies))

@@ -1,0 +1,171 @@
+"""The calls that the `kernels` command times, at a model's shapes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import REFERENCE, Branches, Kernels, Past, Rotary
+from pallas_kernels.attention.inputs import round_to_fp8
+from specjax import EngineOptions
+from specjax.loading.quantize import QUANTIZATIONS, quantize
+from specjax.models.decoder import Decoder
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    shapes: list[tuple[int, ...]]
+    ours: Callable[..., Any]
+    xla: Callable[..., Any]
+    operations: int
+    xla_shapes: list[tuple[int, ...]] | None = None
+    held: Callable[..., list[Any]] = lambda *inputs: list(inputs)  # As the engine would hold them.
+
+
+def _row_cases(model: Decoder, rows: int, quantization: str | None) -> Iterator[Case]:
+    config, kernels = model.config, model.kernels
+
+    def held(x: jax.Array, *weights: jax.Array) -> list[Any]:
+        if quantization is None:
+            return [x, *weights]
+        return [
+            x,
+            *(kernels.prepare(quantize(w, QUANTIZATIONS[quantization]), x.dtype) for w in weights),
+        ]
+
+    width, inner, attention = config.width, config.mlp_width, model.layers[0].attention
+    matrices = (x for x in jax.tree.leaves(attention) if len(x.shape) == 2)
+    for n, k in (*(x.shape for x in matrices), (width, inner)):
+        name, shapes = f"product {n}x{k}, {rows} rows", [(rows, k), (n, k)]
+        yield Case(name, [*shapes], kernels.matmul, REFERENCE.matmul, 2 * rows * n * k, held=held)
+    yield Case(
+        f"gated product 2x{inner}x{width}, {rows} rows",
+        [(rows, width), (inner, width), (inner, width)],
+        kernels.gated_matmul,
+        REFERENCE.gated_matmul,
+        4 * rows * inner * width,
+        held=held,
+    )
+    if config.experts:
+        yield _experts_case(model, rows, held)
+    ours, xla = (functools.partial(k.add_norm, eps=config.norm_eps) for k in (kernels, REFERENCE))
+    yield Case(f"sum and norm, {rows} rows", [(rows, width), (rows, width), (width,)], ours, xla, 0)
+
+
+def _with_pool(fp8: bool, place: int, *inputs: jax.Array) -> list[Any]:
+    return [
+        round_to_fp8(x).view(jnp.uint8) if fp8 and i == place else x for i, x in enumerate(inputs)
+    ]
+
+
+def _attention_case(model: Decoder, page_size: int, tokens: int, context: int) -> Case:
+    """A tree after `context` tokens or, with no context, a prefill."""
+    heads, kv_heads, size = model.config.heads, model.config.kv_heads, model.config.head_dim
+    pages, kernels, fp8 = context // page_size + 1, model.kernels, model.config.fp8_cache
+
+    def ours(qkv: jax.Array, pool: jax.Array, norm: jax.Array, angle: jax.Array) -> jax.Array:
+        table = np.random.default_rng(0).permutation(pages)[None]
+        past = Past(pool, jnp.array([0]), jnp.array(table), jnp.array([context]))
+        cos = sin = angle.astype(jnp.float32)
+        rotary = Rotary(cos, sin, norm, norm, cache_scales=jnp.ones(2) if fp8 else None)
+        branches = Branches(jnp.array(np.tri(tokens, dtype=bool)[None])) if context else None
+        return kernels.attention(qkv, rotary, past, branches, kv_heads=kv_heads)[0]
+
+    fused = not context and jax.default_backend() == "gpu" and model.dtype.itemsize == 2
+    keys = 1, context + tokens, kv_heads, size
+    return Case(
+        f"tree attention, {tokens} nodes, {context} tokens"
+        if context
+        else f"prefill attention, {tokens} tokens",
+        [
+            (tokens, (heads + 2 * kv_heads) * size),
+            (1, pages, 2, kv_heads, page_size, size),
+            (size,),
+            (1, tokens, size // 2),
+        ],
+        ours,
+        functools.partial(
+            jax.nn.dot_product_attention,
+            is_causal=not context,
+            implementation="cudnn" if fused else "xla",
+        ),
+        4 * heads * size * tokens * (context + tokens // 2),
+        xla_shapes=[(1, tokens, heads, size), keys, keys],
+        held=functools.partial(_with_pool, fp8, 1),
+    )
+
+
+def _experts_case(model: Decoder, rows: int, held: Callable[..., list[Any]]) -> Case:
+    """Rows choose evenly among all experts. Only the chosen exist, so only they count."""
+    width, experts = model.config.width, model.config.experts
+    assert experts
+    picks = np.random.default_rng(0).random((rows, experts.count)).argsort()[:, : experts.top]
+    used, chosen = np.unique(picks, return_inverse=True)
+    routing = chosen.reshape(picks.shape).astype(np.int32), np.ones(picks.shape, np.float32)
+
+    def product(kernels: Kernels) -> Callable[..., jax.Array]:
+        return lambda x, *weights: kernels.experts(x, *routing, *weights, count=len(used))
+
+    inward = len(used) * experts.width, width
+    return Case(
+        f"{len(used)} experts of 3x{experts.width}x{width}, {rows} rows",
+        [(rows, width), inward, inward, (len(used) * width, experts.width)],
+        product(model.kernels),
+        product(REFERENCE),
+        6 * picks.size * experts.width * width,
+        held=held,
+    )
+
+
+def _latent_cases(model: Decoder, page_size: int, tokens: int, context: int) -> Iterator[Case]:
+    """As `_attention_case`. Beside these stand the references, which page too."""
+    config, latent, pages = model.config, model.config.latent, context // page_size + 1
+    assert latent
+    table = np.random.default_rng(0).permutation(pages)[None]
+    visible = np.tri(tokens, dtype=bool)[None] if context else None
+    sizes = {"scale": latent.scale, "value_width": latent.rank}
+
+    def case(name: str, heads: int, width: int, seen: int, call: Callable[..., jax.Array]) -> Case:
+        def run(kernels: Kernels, q: jax.Array, keys: jax.Array, pool: jax.Array) -> jax.Array:
+            past = Past(pool, jnp.array([0]), jnp.array(table), jnp.array([context]))
+            return call(kernels, q, keys, past, None if visible is None else jnp.array(visible))
+
+        shapes = (1, tokens, heads, width), (1, tokens, width), (1, pages, 1, 1, page_size, width)
+        where = f"{tokens} nodes, {context} tokens" if context else f"prefill of {tokens} tokens"
+        ours, xla = (functools.partial(run, kernels) for kernels in (model.kernels, REFERENCE))
+        operations = 2 * tokens * heads * seen * (context + tokens // 2)
+        return Case(f"{name}, {where}", [*shapes], ours, xla, operations)
+
+    width = latent.rank + latent.rope_dim
+    dense = case(
+        "latent attention",
+        config.heads,
+        width,
+        width + latent.rank,
+        lambda kernels, *args: kernels.latent_attention(*args, **sizes),
+    )
+    yield dataclasses.replace(dense, held=functools.partial(_with_pool, config.fp8_cache, 2))
+    if indexer := latent.indexer:
+
+        def select(kernels: Kernels, q: jax.Array, *args: Any) -> jax.Array:
+            weights = q[..., 0].astype(jnp.float32)
+            return kernels.select_keys(q, weights, *args, top_k=indexer.top_k)
+
+        yield case("indexer", indexer.heads, indexer.head_dim, indexer.head_dim, select)
+
+
+def cases(
+    model: Decoder, options: EngineOptions, rows: int, contexts: Sequence[int]
+) -> Iterator[Case]:
+    """A context of 0 stands for a prefill."""
+    yield from _row_cases(model, rows, options.quantization)
+    for context in contexts:
+        if model.config.latent:
+            yield from _latent_cases(model, options.page_size, rows, context)
+        else:
+            yield _attention_case(model, options.page_size, rows, context)
