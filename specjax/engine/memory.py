@@ -53,7 +53,7 @@ def first_layout(options: EngineOptions, model: Decoder) -> tuple[CacheLayout, i
         problem = f"{context} is more than the model's {config.max_positions} positions"
         raise InputError("context_length", f"{problem}; extend them with json_model_override_args")
     slots = options.max_running_requests or (8 if on_cpu else 64)
-    chunk = min(options.chunked_prefill_size or (256 if on_cpu else 2048), context)
+    chunk = min(options.chunked_prefill_size or (64 if on_cpu else 2048), context)
     chunk = min(chunk, options.max_prefill_tokens or chunk)
     return CacheLayout(slots, context, 1, options.page_size), chunk
 
