@@ -76,10 +76,16 @@ def compile_library(instructions: str, folder: Path) -> Path:
     compiler, library = _compiler(), folder / "kernels.so"
     logger.info("Compiling the CPU kernels for %s.", instructions)
     command = [*compiler, *_flags(instructions), f"-I{_ROOT}", f"-I{jax.ffi.include_dir()}", "-c"]
-    objects = {path: folder / f"{i}.o" for i, path in enumerate(sorted(_ROOT.rglob("*.cc")))}
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        list(threads.map(_run, ([*command, path, "-o", made] for path, made in objects.items())))
-    _run([*compiler, "-shared", "-pthread", *objects.values(), "-o", library])
+    # Headers take most of the time. So one unit has XLA's, and the other has all the kernels.
+    handler = _ROOT / "native" / "handler.cc"
+    first, *others = sorted(set(_ROOT.rglob("*.cc")) - {handler})
+    units: dict[Path, list[str | Path]] = {
+        folder / "handler.o": ["-O1", handler],
+        folder / "kernels.o": [first, *(part for path in others for part in ("-include", path))],
+    }
+    with ThreadPoolExecutor(len(units)) as threads:
+        list(threads.map(_run, ([*command, *unit, "-o", made] for made, unit in units.items())))
+    _run([*compiler, "-shared", "-pthread", *units, "-o", library])
     return library
 
 
