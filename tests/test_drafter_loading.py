@@ -83,7 +83,7 @@ def test_an_impossible_choice_is_refused(name, algorithm, shape, message):
 @pytest.mark.parametrize(
     ("given", "on_cpu", "shifted", "block"),
     [
-        ((None, None, None), True, (3, 2, 4), (3, 3, 4)),
+        ((None, None, None), True, (3, 2, 4), (5, 5, 6)),
         ((None, None, None), False, (4, 8, 16), (7, 8, 16)),
         ((None, 1, None), False, (4, 1, 5), (7, 1, 8)),
         ((5, 1, None), True, (5, 1, 6), (5, 1, 6)),

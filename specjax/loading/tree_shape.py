@@ -51,15 +51,15 @@ def standalone_shape(options: EngineOptions) -> TreeShape:
     return _beam(steps, top_k, nodes or min(1 + steps * top_k, MAX_NODES))
 
 
-def _usual_nodes(steps: int | None, top_k: int | None, on_cpu: bool) -> int:
+def _usual_nodes(steps: int | None, top_k: int | None, fewest: int) -> int:
     if steps and top_k == 1:
         return steps + 1
-    return max(4 if on_cpu else 16, 1 + (steps or 0))
+    return max(fewest, 1 + (steps or 0))
 
 
 def shifted_shape(options: EngineOptions, on_cpu: bool) -> TreeShape:
     steps, top_k, given = _given(options)
-    nodes = given or _usual_nodes(steps, top_k, on_cpu)
+    nodes = given or _usual_nodes(steps, top_k, 4 if on_cpu else 16)
     steps = steps or (nodes - 1 if given and top_k == 1 else 3 if nodes < 16 else 4)
     if top_k is None:
         # On a CPU the rows of the draft passes cost too.
@@ -76,7 +76,8 @@ def block_shape(options: EngineOptions, on_cpu: bool, drafts: int) -> TreeShape:
         problem = f"this drafter's block holds {drafts} drafts, not {steps}"
         raise InputError("speculative_num_steps", problem)
     drafts = min(drafts, MAX_NODES - 1)
-    nodes = given or _usual_nodes(steps or (None if on_cpu else drafts), top_k, on_cpu)
+    # Depth costs this drafter nothing, and a CPU takes six rows in one pass over the weights.
+    nodes = given or _usual_nodes(steps or (None if on_cpu else drafts), top_k, 6 if on_cpu else 16)
     steps = steps or drafts
     top_k = top_k or min(nodes - 1, max(8, nodes // 4, nodes // steps))
     nodes = given or min(nodes, _most_nodes(steps, top_k))
