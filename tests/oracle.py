@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import log_softmax, softmax
 
 from specjax import load_model
+from specjax.sampling.logprobs import log_normalizer
 from specjax.sampling.noise import gumbel
 from specjax.sampling.state import seed_words
 from tests.support import EOS, TINY, VOCAB
@@ -22,12 +23,17 @@ class Answer:
     top_ids: list
     finish_reason: str
     closest_call: float  # Below about 1e-4, float32 rounding may rightly decide otherwise.
+    bits: list | None = None  # The float32 logprobs, where the kernels promise to give just those.
+
+
+@functools.cache
+def _model(path):
+    return load_model(path, dtype="float32")
 
 
 @functools.cache
 def _logits_function(path):
-    model = load_model(path, dtype="float32")
-    leaves, structure = jax.tree.flatten(model)
+    leaves, structure = jax.tree.flatten(_model(path))
     run = jax.jit(lambda leaves, tokens: jax.tree.unflatten(structure, leaves)(tokens[None])[0])
     return functools.partial(run, leaves)
 
@@ -37,6 +43,7 @@ def next_logits(tokens, path=TINY):
     return np.asarray(logits, np.float64)[len(tokens) - 1]
 
 
+_normalizer = jax.jit(log_normalizer)
 _noise = jax.jit(lambda seed: gumbel(seed[None], np.arange(PADDED)[None], VOCAB)[0])
 
 
@@ -83,6 +90,7 @@ def decode(prompt, params, context_length=PADDED):
     stops = {*params.stop_token_ids, *([] if params.ignore_eos else [EOS])}
     room = min(params.max_new_tokens or context_length, context_length - len(prompt))
     answer, gumbels = Answer([], [], [], "length", np.inf), noise(params.seed or 0)
+    answer.bits = [] if _model(TINY).kernels.row_invariant else None
     while len(answer.token_ids) < room and answer.finish_reason != "stop":
         logits = next_logits(prompt + answer.token_ids)
         scores, nearness = process(logits, params, prompt, answer.token_ids, stops)
@@ -95,6 +103,9 @@ def decode(prompt, params, context_length=PADDED):
         )
         answer.token_ids.append(token)
         answer.logprobs.append(log_softmax(logits)[token])
+        if answer.bits is not None:
+            narrow = logits.astype(np.float32)
+            answer.bits.append(float(narrow[token] - np.asarray(_normalizer(narrow))))
         answer.top_ids.append(top[:-1].tolist())
         answer.finish_reason = "stop" if token in stops else "length"
     return answer

@@ -68,5 +68,6 @@ def assert_matches(result, answer):
     assert result.token_ids == answer.token_ids[:count]
     if result.logprobs is not None:
         np.testing.assert_allclose(result.logprobs, answer.logprobs[:count], atol=1e-4)
+        assert answer.bits is None or result.logprobs == answer.bits[:count]
     if result.top_logprobs is not None:
         assert [list(top) for top in result.top_logprobs] == answer.top_ids[:count]
