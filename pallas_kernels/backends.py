@@ -71,6 +71,8 @@ REFERENCE = Kernels(
 def hopper(interpret: bool = False) -> Kernels:
     """The Mosaic GPU kernels. With `interpret` they run, slowly, on a CPU."""
     from pallas_kernels.attention import hopper as attention
+    from pallas_kernels.experts import hopper as experts
+    from pallas_kernels.latent import hopper as latent
     from pallas_kernels.matmul import hopper as matmul
     from pallas_kernels.norm import hopper as norm
 
@@ -84,6 +86,11 @@ def hopper(interpret: bool = False) -> Kernels:
         gated_matmul=functools.partial(matmul.gated_matmul, interpret=interpret),
         add_norm=functools.partial(norm.add_norm, interpret=interpret),
         attention=functools.partial(attention.attention, interpret=interpret),
+        experts=functools.partial(experts.experts, interpret=interpret),
+        head_matmul=functools.partial(experts.head_matmul, interpret=interpret),
+        latent_attention=functools.partial(latent.latent_attention, interpret=interpret),
+        select_keys=functools.partial(latent.select_keys, interpret=interpret),
+        sparse_attention=functools.partial(latent.sparse_attention, interpret=interpret),
     )
 
 

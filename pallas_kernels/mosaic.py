@@ -1,6 +1,10 @@
-"""What the Hopper kernels share: how they launch, and how tiles sit in memory."""
+"""What the Hopper kernels share: how they launch, and how tiles sit in memory.
 
-from collections.abc import Callable, Mapping
+In a kernel, `jnp.where(vector, integer scalar, x)` comes out unsigned, though not when interpreted.
+Put the vector first.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +15,8 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
+
+from pallas_kernels.ordered import lone_product
 
 type Ref = Any  # Pallas has no public type that covers sliced and transformed references.
 
@@ -32,13 +38,16 @@ def pad_to(x: jax.Array, *shape: int) -> jax.Array:
     return jnp.pad(x, [(0, want - have) for have, want in zip(x.shape, shape, strict=True)])
 
 
+def _swizzling(bits: int, swizzle: int) -> tuple[Any, Any]:
+    tiles = plgpu.TilingTransform((8, swizzle * 8 // bits))  # type: ignore[abstract]
+    return tiles, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+
+
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = None) -> Any:
     """Shared memory in the tiled layout that the copy engine and the tensor cores both read."""
     bits = jax.dtypes.itemsize_bits(dtype)
     swizzle = swizzle or plgpu.find_swizzle(shape[-1] * bits)
-    tiles = plgpu.TilingTransform((8, swizzle * 8 // bits))  # type: ignore[abstract]
-    swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiles, swizzling))
+    return plgpu.SMEM(shape, dtype, transforms=_swizzling(bits, swizzle))
 
 
 def vector_layout(size: int) -> Any:
@@ -116,19 +125,65 @@ def times(small: jax.Array, scale: jax.Array, interpret: bool) -> jax.Array:
     return jnp.where(bits & 0x7F80, small * scale, subnormal.astype(small.dtype))
 
 
+def ptx(
+    code: str,
+    *arrays: jax.Array,
+    layout: Any = None,
+    shared: Sequence[Ref] = (),
+    reads: Sequence[Ref] = (),
+    writes: Sequence[Ref] = (),
+    returns: bool = False,
+) -> Any:
+    """Runs `code` for each element of `arrays`, in the thread that holds it, or else once a thread.
+
+    The operands $0, $1, ... are: with `returns`, a result like the first array; the addresses of
+    `shared`, which are swizzled by 128 bytes, `reads` and `writes`; and the arrays' elements.
+    The interpreter can't run this.
+    """
+    kinds = [plgpu.RefType(_swizzling(8 * ref.dtype.itemsize, 128)) for ref in shared]
+    read_only: Any = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # From JAX 0.12.
+    kinds += [plgpu.RefType(**read_only)] * len(reads) + [plgpu.RefType()] * len(writes)
+    like = plgpu.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype, layout) if returns else None
+
+    @plgpu.inline_mgpu(arg_types=(*kinds, *[layout] * len(arrays)), return_type=like)
+    def run(_: Any, *args: Any) -> Any:
+        addresses, held = [mgpu.utils.memref_ptr(r) for r in args[: len(kinds)]], args[len(kinds) :]
+        result = {"result_types": held[0].mlir_dtype} if returns else {"has_side_effects": True}
+
+        def in_register(*registers: Any) -> Any:
+            done = [
+                mgpu.utils.inline_ptx(
+                    code, *addresses, *(vector.extract(r, [], [i]) for r in registers), **result
+                )
+                for i in range(registers[0].type.shape[0] if registers else 1)
+            ]
+            return vector.from_elements(registers[0].type, done) if returns else None
+
+        if not held:
+            return in_register()
+        registers = np.frompyfunc(in_register, len(held), 1)(*(x.registers for x in held))
+        if not returns:
+            return None
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=held[0].layout, _is_signed=held[0].is_signed
+        )
+
+    return run(*shared, *reads, *writes, *(plgpu.layout_cast(x, layout) for x in arrays))
+
+
+def multiply_add(a: jax.Array, b: jax.Array, c: jax.Array, interpret: bool) -> jax.Array:
+    """a * b + c for float32 matrices, rounded once, whatever the compiler would have chosen."""
+    if interpret:
+        return lone_product(a, b) + c
+    return ptx("fma.rn.f32 $0, $1, $2, $3;", a, b, c, layout=MATRIX, returns=True)
+
+
 def cluster_barrier() -> None:
     """Waits for every thread of the cluster, and orders their use of each other's memory.
 
     After a `plgpu.ClusterBarrier`, a block can read what another held before its last write.
     """
-
-    @plgpu.inline_mgpu()
-    def meet(_: Any) -> None:
-        mgpu.utils.inline_ptx(
-            "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;", has_side_effects=True
-        )
-
-    meet()
+    ptx("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;")
 
 
 def launch(
@@ -139,9 +194,11 @@ def launch(
     out: Any,
     scratch: Mapping[str, Any] | None = None,
     cluster: Mapping[str, int] | None = None,
+    warpgroups: int = 1,
     interpret: bool,
 ) -> Callable[..., Any]:
-    """One warpgroup per block. The last axis of `grid` varies fastest."""
+    """The last axis of `grid` varies fastest. Several warpgroups lie along the axis "warpgroup"."""
+    several = warpgroups > 1
     return plgpu.kernel(
         body,
         kernel_name=name,
@@ -150,11 +207,15 @@ def launch(
         grid_names=tuple(grid),
         cluster=tuple((cluster or {}).values()),
         cluster_names=tuple(cluster or {}),
+        num_threads=warpgroups if several else None,
+        thread_name="warpgroup" if several else None,
         scratch_types=scratch or {},
         compiler_params=plgpu.CompilerParams(
             # Layouts are stated, not inferred: an inferred layout could change a sum's order.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             approx_math=True,
+            # Only a lone warpgroup may use this for sums across its warps.
+            reduction_scratch_bytes=0 if several else 2048,
         ),
         interpret=plgpu.InterpretGPUParams() if interpret else None,
     )

@@ -1,11 +1,13 @@
 """Whole steps on the Hopper kernels: lowered anywhere, and run for the promise on a GPU."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice
 
 import pallas_kernels
 from specjax import (
@@ -19,14 +21,18 @@ from specjax import (
     verify,
 )
 from specjax.commands import DEFAULT_MODEL
+from specjax.engine.dry_run import abstract_models
 from specjax.engine.output import accept_length
 from specjax.eval import prompts as default_prompts
 from specjax.eval.replay import ReplayDrafter
+from specjax.loading.mesh import abstract_mesh
 from specjax.loading.model import empty_model
+from specjax.loading.options import EngineOptions
 from specjax.loading.source import locate
 from specjax.step.cache import Batch, new_cache
 from specjax.step.prefill import prefill_chunk
 from tests.kernels.numbers import error
+from tests.kernels.test_latent import TREE, Case
 from tests.kernels.test_quantized import random_weight
 from tests.support import FIXTURES, TINY, fill_pools_with_nan, on_core, random_prompt
 from tests.test_steady_state import assert_lean
@@ -40,6 +46,20 @@ SMOLLM2_SHAPE = {
     "intermediate_size": 2560,
     "vocab_size": 49152,
 }
+TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+
+
+def assert_steps_lower(model, drafter, layout, chunk):
+    cache = jax.eval_shape(lambda: new_cache(model, drafter, layout))
+    batch = Batch(jnp.arange(3), jnp.zeros((3, layout.pages_a_request), jnp.int32))
+
+    def steps(model, drafter, cache):
+        cache, *_ = prefill_chunk(model, drafter, cache, batch, width=chunk)
+        return verify(model, drafter, cache, propose(drafter, cache, batch), batch)
+
+    text = jax.jit(steps).trace(model, drafter, cache).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert "dot_general" not in text  # No product is left to XLA, whose sums follow the shape.
 
 
 @pytest.mark.parametrize(
@@ -55,17 +75,32 @@ def test_steps_lower_for_cuda(shape, page_size, drafting):
     model = empty_model(
         folder, None, dtype="bfloat16", kernels=pallas_kernels.hopper(), overrides=overrides
     )
-    drafter, layout = drafting(model), CacheLayout(3, 131072, 4096, page_size)
-    cache = jax.eval_shape(lambda: new_cache(model, drafter, layout))
-    batch = Batch(jnp.arange(3), jnp.zeros((3, layout.pages_a_request), jnp.int32))
+    assert_steps_lower(model, drafting(model), CacheLayout(3, 131072, 4096, page_size), 100)
 
-    def steps(model, drafter, cache):
-        cache, *_ = prefill_chunk(model, drafter, cache, batch, width=100)
-        return verify(model, drafter, cache, propose(drafter, cache, batch), batch)
 
-    text = jax.jit(steps).trace(model, drafter, cache).lower(lowering_platforms=("cuda",)).as_text()
-    assert "mosaic_gpu" in text
-    assert "dot_general" not in text  # No product is left to XLA, whose sums follow the shape.
+@pytest.mark.slow
+def test_a_long_prefill_of_a_sparse_mixture_lowers_for_cuda():
+    name, formats = "deepseek-v3.2", {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    options = EngineOptions(name, json_model_override_args=TWO_LAYERS, **formats)
+    mesh = abstract_mesh(1, 1, AbstractDevice("NVIDIA H200", 132, "cuda"))
+    folder, kernels = locate(name, weights=False), pallas_kernels.hopper()
+    model, drafter = abstract_models(options, folder, mesh=mesh, kernels=kernels)
+    assert_steps_lower(model, drafter, CacheLayout(3, 163840, 4096, 64), 2048)
+
+
+def test_experts_and_latent_kernels_lower_for_cuda():
+    kernels, sizes = pallas_kernels.hopper(), {"scale": 0.1, "value_width": 32}
+    case = Case([40000], TREE, width=48, heads=8, fp8=True, page_size=32)
+
+    def run(q, weights, *keys):
+        selected = kernels.select_keys(q, weights, *keys, top_k=64)
+        x = kernels.sparse_attention(q, *keys, selected, **sizes).reshape(-1, 32)
+        matrix = jnp.tile(x, (4, 1))
+        return kernels.experts(x, x[:, :2].astype(int), x[:, :2], *[matrix] * 3, count=3)
+
+    traced = jax.jit(run).trace(case.q, case.weights, *case.arguments())
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert not re.search(r"dot_general|stablehlo\.sort|top_k", text)
 
 
 def mixed_params(count, tokens):
@@ -210,6 +245,26 @@ def test_every_format_keeps_the_promise_at_real_widths(kind, encoding, group, ca
             param.set_value(model.kernels.prepare(weight, model.dtype))
     with dense.sibling() as engine:
         assert_replay_changes_nothing(engine, f"{request.node.callspec.id}, cache {cache}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "scheme", "cache"),
+    [
+        ("qwen3-30b-a3b", None, "auto"),
+        ("deepseek-r1", "nvfp4", "fp8"),
+        ("deepseek-v3.2", "fp8", "auto"),
+    ],
+)
+def test_mixtures_keep_the_promise_at_real_widths(name, scheme, cache):
+    """DeepSeek has the heads and the experts' width of one device in eight."""
+    smaller = {"num_hidden_layers": 2, "vocab_size": 8192, "eos_token_id": 2}
+    if scheme:
+        smaller |= TWO_LAYERS
+        smaller |= {"num_attention_heads": 16, "moe_intermediate_size": 256, "index_topk": 192}
+    shape = {"load_format": "dummy", "json_model_override_args": smaller}
+    with Engine(name, quantization=scheme, kv_cache_dtype=cache, **shape, **PLAIN) as engine:
+        assert_replay_changes_nothing(engine, name)
 
 
 @pytest.mark.gpu

@@ -73,10 +73,17 @@ class Case:
         return np.array(kernels.select_keys(self.q, self.weights, *self.arguments(), top_k=top_k))
 
 
-SHAPES = pytest.mark.parametrize("seen", [TREE, np.tri(70, dtype=bool)], ids=["tree", "run"])
+@pytest.fixture
+def run_length(request):
+    """Hopper's interpreter takes seconds for a token. `test_latent_hopper` has its long run."""
+    return 2 if request.node.callspec.params["kernels"] == "interpreted" else 70
 
 
-@SHAPES
+@pytest.fixture(params=["tree", "run"])
+def seen(request, run_length):
+    return TREE if request.param == "tree" else np.tri(run_length, dtype=bool)
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 def test_latent_attention(kernels, seen, fp8):
     case = Case([0, 190], seen, fp8=fp8)
@@ -84,7 +91,6 @@ def test_latent_attention(kernels, seen, fp8):
     assert error(got, case.attention()) < BF16_ERROR
 
 
-@SHAPES
 def test_each_token_selects_among_the_past_and_its_ancestors(kernels, seen):
     case = Case([0, 62, 190], seen, INDEX_WIDTH)
     np.testing.assert_array_equal(case.select(kernels, 64), case.selection(64))
@@ -98,7 +104,6 @@ def test_the_earlier_position_wins_a_tie(kernels):
     np.testing.assert_array_equal(case.select(kernels, 64), case.selection(64))
 
 
-@SHAPES
 @pytest.mark.parametrize("fp8", [False, True])
 def test_sparse_attention_reads_only_what_is_selected(kernels, seen, fp8):
     case, selected = Case([0, 400], seen, fp8=fp8), Case([0, 400], seen, 8).selection(192)
@@ -116,7 +121,7 @@ def test_a_broken_key_harms_only_those_who_see_it(kernels):
 
 
 @pytest.mark.parametrize("operation", ["latent_attention", "select_keys", "sparse_attention"])
-def test_a_node_has_the_bits_that_it_would_have_in_a_run_and_alone(kernels, operation):
+def test_a_node_has_the_bits_that_it_would_have_in_a_run_and_alone(kernels, operation, run_length):
     if not kernels.row_invariant:
         pytest.skip("this back end promises that only up to rounding")
     if getattr(kernels, operation) is getattr(REFERENCE, operation):
@@ -133,7 +138,7 @@ def test_a_node_has_the_bits_that_it_would_have_in_a_run_and_alone(kernels, oper
 
     tree = Case([190], TREE, width)
     keys = tree.sequence(0, -1).astype(jnp.bfloat16)
-    for tokens in (1, 70):
+    for tokens in (1, run_length):
         run = Case([193 - tokens], np.tri(tokens, dtype=bool), width)
         run.cached, run.keys = [keys[:-tokens]], jnp.array(keys[None, -tokens:])
         run.q = run.q.at[:, -1].set(tree.q[:, -1])

@@ -66,7 +66,7 @@ def per_row(x: jax.Array, like: jax.Array) -> jax.Array:
     return mosaic.along_rows(x, like.shape) if x.ndim else x
 
 
-def key_positions(block: jax.Array) -> jax.Array:
+def key_positions(block: jax.Array | int) -> jax.Array:
     """[rows, keys]"""
     return plgpu.broadcasted_iota(jnp.int32, (MMA_ROWS, BLOCK), 1, layout=MATRIX) + block * BLOCK
 
@@ -79,16 +79,22 @@ def product(a: jax.Array | Ref, b: Ref) -> jax.Array:
     return pl.run_scoped(run, plgpu.ACC((a.shape[0], b.shape[1])))
 
 
+def weigh(scores: jax.Array, top: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The new maximum, and the weights of `scores` under it."""
+    top = jnp.maximum(
+        top, jax.lax.round(scores.max(axis=1), jax.lax.RoundingMethod.TO_NEAREST_EVEN)
+    )
+    return top, jnp.exp2(scores - per_row(top, scores))
+
+
 def add_block(part: Part, q: Ref, block: Ref, visible: jax.Array | None) -> Part:
     """One step of the online softmax. A row that sees no key comes back unchanged."""
     keys, values = block.at[0], block.at[1]
     scores = product(q, keys.transpose((1, 0)))
     if visible is not None:
         scores = jnp.where(visible, scores, -jnp.inf)
-    top = jnp.maximum(
-        part.top, jax.lax.round(scores.max(axis=1), jax.lax.RoundingMethod.TO_NEAREST_EVEN)
-    )
-    weights, shrink = jnp.exp2(scores - per_row(top, scores)), jnp.exp2(part.top - top)
+    top, weights = weigh(scores, part.top)
+    shrink = jnp.exp2(part.top - top)
 
     def add_values(acc: Ref) -> None:
         plgpu.wgmma(acc, weights.astype(values.dtype), values)

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.matmul.hopper import dense, widening
 from pallas_kernels.matmul.hopper.dense import padded_rows
 from pallas_kernels.matmul.hopper.packed import Packed, prepare
+from pallas_kernels.matmul.hopper.windows import Windows
 from pallas_kernels.matmul.quantized import Quantized
 
 __all__ = ["gated_matmul", "matmul", "padded_rows", "prepare"]
@@ -41,16 +42,27 @@ def matmul(
     bias: jax.Array | None = None,
     *,
     out_dtype: DTypeLike | None = None,
+    windows: Windows | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """See `reference.matmul`. A `Quantized` that wasn't prepared is repacked at every call."""
-    return _product(x, [weight], bias, lambda y: y, out_dtype or x.dtype, interpret)
+    return _product(x, [weight], bias, lambda y: y, out_dtype or x.dtype, interpret, windows)
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
-def gated_matmul(x: jax.Array, gate: Weight, up: Weight, *, interpret: bool = False) -> jax.Array:
+def gated_matmul(
+    x: jax.Array,
+    gate: Weight,
+    up: Weight,
+    *,
+    windows: Windows | None = None,
+    interpret: bool = False,
+) -> jax.Array:
     """See `reference.gated_matmul`."""
     if _layout(gate) == _layout(up) and getattr(gate, "columns", None) is None:
-        return _product(x, [gate, up], None, _gated, x.dtype, interpret)
-    apart = (matmul(x, w, out_dtype=jnp.float32, interpret=interpret) for w in (gate, up))
+        return _product(x, [gate, up], None, _gated, x.dtype, interpret, windows)
+    apart = (
+        matmul(x, w, out_dtype=jnp.float32, windows=windows, interpret=interpret)
+        for w in (gate, up)
+    )
     return _gated(*apart).astype(x.dtype)

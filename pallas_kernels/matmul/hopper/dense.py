@@ -15,8 +15,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
+from pallas_kernels.matmul.hopper.windows import Windows, grid, in_window
 from pallas_kernels.mosaic import MMA_ROWS, MULTIPROCESSORS, Ref, pad_to, round_up
 
+GRAIN = 16  # The narrowest tile of a weight.
 _PIPELINE_BYTES = 96 * 1024  # Leaves room for a second block on the multiprocessor.
 
 
@@ -33,11 +35,11 @@ def padded_rows(rows: int) -> int:
     return round_up(rows, 8 if rows <= MMA_ROWS else MMA_ROWS)
 
 
-def choose_tiles(rows: int, n: int, k: int, weights: int) -> Tiles:
-    """Tiles for `weights` matrices of [n, k] that share one input."""
+def choose_tiles(rows: int, n: int, k: int, weights: int, copies: int) -> Tiles:
+    """Tiles for `weights` matrices of [n, k] that share one input, and `copies` such products."""
     tile_rows = 128 if rows % 128 == 0 else min(rows, MMA_ROWS)
     widths = [w for w in (128, 64, 32, 16) if n % w == 0 and w * weights <= 128]
-    enough = MULTIPROCESSORS * 0.9
+    enough = MULTIPROCESSORS * 0.9 / copies
     tile_n = next((w for w in widths if n // w * (rows // tile_rows) >= enough), widths[-1])
     column_bytes = 2 * (tile_rows + tile_n * weights)
     fits = (t for t in (256, 192, 128) if k % t == 0 and 4 * t * column_bytes <= _PIPELINE_BYTES)
@@ -53,14 +55,24 @@ def product(
     finish: Callable[..., jax.Array],
     out_dtype: DTypeLike,
     interpret: bool,
+    windows: Windows | None = None,
+    heads: int = 1,
 ) -> jax.Array:
-    """finish(x w for w in weights) + bias."""
-    real_rows, real_n = x.shape[0], weights[0].shape[0]
-    rows, n, k = padded_rows(real_rows), round_up(real_n, 16), round_up(x.shape[1], 64)
-    tiles = choose_tiles(rows, n, k, len(weights))
+    """finish(x w for w in weights) + bias.
+
+    With `heads`, each of that many runs of a weight's rows takes its own run of x's columns.
+    """
+    real_rows, (real_n, real_k) = len(x), weights[0].shape
+    rows, n, k = padded_rows(real_rows), round_up(real_n, GRAIN), round_up(real_k, 64)
+    weights, copies = [pad_to(w, n, k) for w in weights], 1
+    if windows is not None:
+        rows, real_n, n, copies = real_rows, windows.size, windows.size, len(windows.starts)
+    tiles = choose_tiles(rows // copies, n // heads, k, len(weights), copies * heads)
     steps, mma_rows = k // tiles.k, max(tiles.rows, MMA_ROWS)
 
+    @in_window
     def kernel(
+        start: jax.Array | None,
         x_ref: Ref,
         weight_refs: Ref,
         bias_ref: Ref,
@@ -72,6 +84,9 @@ def product(
         x_smem, w_smem, out_smem = buffers
         my_rows = pl.ds(jax.lax.axis_index("rows") * tiles.rows, tiles.rows)
         my_n = pl.ds(jax.lax.axis_index("n") * tiles.n, tiles.n)
+        in_weight = my_n
+        if start is not None:
+            in_weight = pl.ds(pl.multiple_of(start + my_n.start, GRAIN), tiles.n)
 
         def x_window(stage: jax.Array | int, size: int) -> Ref:
             return x_smem.at[pl.ds(stage * tiles.rows, size)]
@@ -80,7 +95,10 @@ def product(
             my_k = pl.ds(step * tiles.k, tiles.k)
             for i, w_ref in enumerate(weight_refs):
                 into = w_smem.at[stage, pl.ds(i * tiles.n, tiles.n)]
-                plgpu.copy_gmem_to_smem(w_ref.at[my_n, my_k], into, arrived.at[stage])
+                plgpu.copy_gmem_to_smem(w_ref.at[in_weight, my_k], into, arrived.at[stage])
+            if heads > 1:
+                head = jax.lax.div(my_n.start, n // heads)
+                my_k = pl.ds((head * steps + step) * tiles.k, tiles.k)
             into = x_window(stage, tiles.rows)
             plgpu.copy_gmem_to_smem(x_ref.at[my_rows, my_k], into, arrived.at[stage])
 
@@ -118,7 +136,7 @@ def product(
     out = mosaic.launch(
         kernel,
         name="matmul",
-        grid={"n": n // tiles.n, "rows": rows // tiles.rows},
+        grid=grid(n // tiles.n, rows // tiles.rows, windows),
         out=jax.ShapeDtypeStruct((rows, n), out_dtype),
         scratch={
             "buffers": (x_smem, w_smem, out_smem),
@@ -126,8 +144,9 @@ def product(
         },
         interpret=interpret,
     )(
-        pad_to(x, rows, k),
-        [pad_to(w, n, k) for w in weights],
+        windows,
+        pad_to(x, rows, heads * k),
+        weights,
         None if bias is None else pad_to(bias, n),
     )
     return out[:real_rows, :real_n]

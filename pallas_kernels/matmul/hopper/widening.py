@@ -21,11 +21,15 @@ from jax.typing import DTypeLike
 from pallas_kernels import mosaic
 from pallas_kernels.matmul.hopper.dense import padded_rows
 from pallas_kernels.matmul.hopper.packed import RUN, UNIT, Packed, widen
+from pallas_kernels.matmul.hopper.windows import Windows, grid, in_window
 from pallas_kernels.mosaic import MATRIX, MMA_ROWS, MULTIPROCESSORS, PER_ROW, Ref, pad_to, round_up
 
+GRAIN = MMA_ROWS  # The rows of a weight that are packed together.
 _SHARED_BYTES = 216 * 1024
 _RESIDENT = 4  # Blocks on a multiprocessor: enough that one widens while another multiplies.
 _CHUNK = 64  # Columns in one call of `wgmma`.
+_FEW_WINDOWS = 32  # Splits can't follow the number of windows, so they suit this many.
+_LONG_STREAM = 16  # Units that make up for the time that a block takes to start.
 
 type _Sums = list[jax.Array]  # For each weight, float32 [64, rows]
 
@@ -37,6 +41,7 @@ class Tiles:
     rows: int
     units: int  # In a stage.
     stages: int
+    sweep: int  # How many runs of 64 weight rows a block takes, one after another.
 
 
 def _stride(units: int) -> int:
@@ -48,20 +53,32 @@ def _streamed(weight: Packed) -> list[Any]:
     return [x for x in (weight.words, weight.scales, weight.zeros) if x is not None]
 
 
-def choose_tiles(rows: int, like: Packed, weights: int, clusters: bool) -> Tiles:
-    blocks, units = like.words.shape[:2]
-    wanted = max(1, min(8, _RESIDENT * MULTIPROCESSORS // blocks, units // _stride(units)))
-    splits = 1 << wanted.bit_length() - 1
-    tile_rows = 128 if rows % 128 == 0 and weights == 1 else min(rows, MMA_ROWS)
-    jobs = blocks * (rows // tile_rows)
-    cluster = splits if clusters and jobs < 2 * MULTIPROCESSORS else 1
+def choose_tiles(
+    rows: int, like: Packed, weights: int, windows: Windows | None, clusters: bool
+) -> Tiles:
+    held_blocks, units = like.words.shape[:2]
+    if windows is None:
+        blocks = few_jobs = held_blocks
+        tile_rows = 128 if rows % 128 == 0 and weights == 1 else min(rows, MMA_ROWS)
+    else:
+        blocks, tile_rows = windows.size // GRAIN, rows // len(windows.starts)
+        few_jobs = blocks * _FEW_WINDOWS
+    slots = _RESIDENT * MULTIPROCESSORS
+    splits = 1 << max(1, min(8, slots // few_jobs, units // _stride(units))).bit_length() - 1
+    jobs, sweep = blocks * (rows // tile_rows), 1
+    if windows is not None and splits == 1:
+        longest = max(1, min(_LONG_STREAM // units, jobs // slots))
+        sweep = max(n for n in range(1, longest + 1) if blocks % n == 0)
+    # Many windows may be idle, and a last wave of long blocks would leave the card half empty.
+    few = 2 * MULTIPROCESSORS if windows is None else 4 * slots
+    cluster = splits if clusters and jobs < few else 1
     resident = min(_RESIDENT, -(-jobs * cluster // MULTIPROCESSORS))
-    weight_bytes = sum(x.size * x.dtype.itemsize for x in _streamed(like)) // (blocks * units)
+    weight_bytes = sum(x.size * x.dtype.itemsize for x in _streamed(like)) // (held_blocks * units)
     sums_bytes = 2 * MMA_ROWS * tile_rows * (1 + 2 * weights * (cluster > 1))
     room = _SHARED_BYTES // resident - sums_bytes
     held = room // (weights * weight_bytes + 2 * UNIT * tile_rows)
     span = _stride(units) if held >= 4 else 1
-    return Tiles(splits, cluster, tile_rows, span, min(max(held, 2), 4) // span)
+    return Tiles(splits, cluster, tile_rows, span, min(max(held, 2), 4) // span, sweep)
 
 
 def _widened(like: Packed, smems: Sequence[Ref], start: int, interpret: bool) -> jax.Array:
@@ -109,6 +126,7 @@ def product(
     finish: Callable[..., jax.Array],
     out_dtype: DTypeLike,
     interpret: bool,
+    windows: Windows | None = None,
 ) -> jax.Array:
     """finish(x w for w in weights) + bias, for weights that are packed alike."""
     like = weights[0]
@@ -116,15 +134,19 @@ def product(
         raise ValueError(f"the weight was prepared for {like.dtype}, not {x.dtype}")
     if like.columns is not None:
         x = x[:, like.columns]
-    blocks, units = like.words.shape[:2]
+    (blocks, units), real_n = like.words.shape[:2], like.shape[0]
     rows, k = padded_rows(len(x)), round_up(x.shape[1], _CHUNK)
+    if windows is not None:
+        rows, real_n, blocks = len(x), windows.size, windows.size // GRAIN
     # The interpreter can't read another block's memory.
-    tiles = choose_tiles(rows, like, len(weights), clusters=not interpret)
-    step_k = tiles.units * UNIT
+    tiles = choose_tiles(rows, like, len(weights), windows, clusters=not interpret)
+    steps, step_k = units // tiles.units, tiles.units * UNIT
     piece = step_k if k % UNIT == 0 else _CHUNK  # Columns of x in one copy.
     pieces, sums_shape = step_k // piece, (MMA_ROWS, tiles.rows)
 
+    @in_window
     def kernel(
+        window: jax.Array | None,
         x_ref: Ref,
         weight_refs: Ref,
         gain_refs: Ref,
@@ -136,31 +158,32 @@ def product(
         exchange: Ref,
     ) -> None:
         x_smem, w_smem, out_smem = buffers
-        block = jax.lax.axis_index("n")
+        first_block = jax.lax.axis_index("n") * tiles.sweep
+        skipped = 0 if window is None else jax.lax.div(window, GRAIN)
         first_split = jax.lax.axis_index("split") if exchange else 0
         end_split = first_split + tiles.splits // tiles.cluster
         my_rows = pl.ds(jax.lax.axis_index("rows") * tiles.rows, tiles.rows)
-        my_n = pl.ds(block * MMA_ROWS, MMA_ROWS)
 
         def first_step(split: jax.Array | int) -> jax.Array:
             cut = jax.lax.div(jnp.int32(split * (units // _stride(units))), tiles.splits)
             return cut * (_stride(units) // tiles.units)
 
-        begin, end = first_step(first_split), first_step(end_split)
+        # Splits and steps count on through a sweep, whose weights are contiguous.
+        begin = first_step(first_split)
+        end = first_step(end_split + (tiles.sweep - 1) * tiles.splits)
 
         def fetch(step: jax.Array) -> None:
             @pl.when(step < end)
             def _() -> None:
-                stage, index = (
-                    jax.lax.rem(step, tiles.stages),
-                    block * (units // tiles.units) + step,
-                )
+                stage = jax.lax.rem(step, tiles.stages)
+                index = (skipped + first_block) * steps + step
                 for refs, smems in zip(weight_refs, w_smem, strict=True):
                     for ref, smem in zip(refs, smems, strict=True):
                         source = ref.at[pl.ds(index * smem.shape[1], smem.shape[1])]
                         plgpu.copy_gmem_to_smem(source, smem.at[stage], arrived.at[stage])
+                in_k = jax.lax.rem(step, steps) if tiles.sweep > 1 else step
                 for i in range(pieces):  # Past K the weights are zero, so any part of x will do.
-                    start = jnp.minimum(step * pieces + i, k // piece - 1) * piece
+                    start = jnp.minimum(in_k * pieces + i, k // piece - 1) * piece
                     source = x_ref.at[my_rows, pl.ds(start, piece)]
                     plgpu.copy_gmem_to_smem(source, x_smem.at[stage, i], arrived.at[stage])
 
@@ -184,27 +207,40 @@ def product(
             accs = [plgpu.ACC(sums_shape)] * len(weights)
             return _added(sums, pl.run_scoped(functools.partial(accumulate, split), *accs))
 
+        def run_block(turn: jax.Array | int) -> None:
+            block, before = first_block + turn, turn * tiles.splits
+            my_n = pl.ds(block * MMA_ROWS, MMA_ROWS)
+            in_weight = pl.ds((skipped + block) * MMA_ROWS, MMA_ROWS)
+            gains = [mosaic.load(ref.at[in_weight], PER_ROW) for ref in gain_refs]
+            zeros = [plgpu.layout_cast(jnp.zeros(sums_shape, jnp.float32), MATRIX)] * len(weights)
+            mine = jax.lax.fori_loop(before + first_split, before + end_split, add_split, zeros)
+
+            def write(sums: _Sums, row: jax.Array | int) -> None:
+                shape = sums[0].shape
+                scaled = (s * mosaic.along_rows(g, shape) for s, g in zip(sums, gains, strict=True))
+                y = finish(*scaled)
+                if bias_ref is not None:
+                    offset = mosaic.load(bias_ref.at[my_n], PER_ROW).astype(jnp.float32)
+                    y += mosaic.along_rows(offset, shape)
+                staged = out_smem.at[pl.ds(row, shape[1])]
+                flipped = plgpu.layout_cast(y.astype(out_dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+                if tiles.sweep > 1:
+                    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                staged.transpose((1, 0))[...] = flipped
+                plgpu.commit_smem()
+                into = out_ref.at[pl.ds(my_rows.start + row, shape[1]), my_n]
+                plgpu.copy_smem_to_gmem(staged, into)
+
+            if exchange:
+                _share_out(mine, exchange, tiles.cluster, write)
+            else:
+                write(mine, 0)
+
         pl.loop(begin, begin + tiles.stages)(fetch)
-        gains = [mosaic.load(ref.at[my_n], PER_ROW) for ref in gain_refs]
-        zeros = plgpu.layout_cast(jnp.zeros(sums_shape, jnp.float32), MATRIX)
-        mine = jax.lax.fori_loop(first_split, end_split, add_split, [zeros] * len(weights))
-
-        def write(sums: _Sums, row: jax.Array | int) -> None:
-            shape = sums[0].shape
-            y = finish(*(s * mosaic.along_rows(g, shape) for s, g in zip(sums, gains, strict=True)))
-            if bias_ref is not None:
-                offset = mosaic.load(bias_ref.at[my_n], PER_ROW).astype(jnp.float32)
-                y += mosaic.along_rows(offset, shape)
-            staged = out_smem.at[pl.ds(row, shape[1])]
-            flipped = plgpu.layout_cast(y.astype(out_dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-            staged.transpose((1, 0))[...] = flipped
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staged, out_ref.at[pl.ds(my_rows.start + row, shape[1]), my_n])
-
-        if exchange:
-            _share_out(mine, exchange, tiles.cluster, write)
+        if tiles.sweep > 1:
+            pl.loop(0, tiles.sweep)(run_block)
         else:
-            write(mine, 0)
+            run_block(0)
         plgpu.wait_smem_to_gmem(0)
 
     words, *by_group = _streamed(like)
@@ -216,7 +252,7 @@ def product(
     out = mosaic.launch(
         kernel,
         name=f"matmul_{like.kind}",
-        grid={"n": blocks, "rows": rows // tiles.rows},
+        grid=grid(blocks // tiles.sweep, rows // tiles.rows, windows),
         cluster={"split": tiles.cluster} if tiles.cluster > 1 else None,
         out=jax.ShapeDtypeStruct((rows, blocks * MMA_ROWS), out_dtype),
         scratch={
@@ -232,9 +268,10 @@ def product(
         },
         interpret=interpret,
     )(
+        windows,
         pad_to(x, rows, k),
         [[a.reshape(-1, a.shape[-1]) for a in _streamed(w)] for w in weights],
         [w.gains for w in weights],
         None if bias is None else pad_to(bias, blocks * MMA_ROWS),
     )
-    return out[: len(x), : like.shape[0]]
+    return out[: len(x), :real_n]
