@@ -1,14 +1,15 @@
-"""The builds of the C++ kernels that this processor can run. Only CI runs the narrower ones."""
+"""The builds of the C++ kernels. All but the processor's best are slow tests."""
 
 import jax
 import pytest
 
 import pallas_kernels
 from pallas_kernels.native import build, call
+from tests.kernels.neon import emulated_kernels
 
 CPU_BUILDS = [
     pytest.param(f"cpu-{name}", marks=[pytest.mark.slow] * (rank > 0))
-    for rank, name in enumerate(build.instruction_sets())
+    for rank, name in enumerate(dict.fromkeys([*build.instruction_sets(), "neon"]))
 ]
 
 
@@ -18,4 +19,6 @@ def cpu_kernels(name="cpu"):
     if problem := call.obstacle():
         # Only a missing compiler excuses it: source that doesn't compile must fail.
         (pytest.fail if "failed" in problem else pytest.skip)(problem)
+    if name == "cpu-neon" and "neon" not in build.instruction_sets():
+        return emulated_kernels()
     return pallas_kernels.cpu(name.partition("-")[2] or None)
