@@ -66,7 +66,10 @@ def launch(
 
     `large` tiles get a shorter pipeline, to fit a consumer card's shared memory.
     """
-    params = pltriton.CompilerParams(num_warps=warps, num_stages=2 if large else None)
+    params = pltriton.CompilerParams(num_warps=warps, num_stages=2 if large else 3)
+    if not interpret and pltriton.get_gpu_info().arch_name.startswith("gfx"):
+        # AMD has 64 KiB of shared memory, and a fifth wavefront would halve each one's registers.
+        params = pltriton.CompilerParams(num_warps=min(warps, 4), num_stages=1)
     return pl.pallas_call(
         body, out_shape=out, grid=grid, name=name, compiler_params=params, interpret=interpret
     )

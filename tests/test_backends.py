@@ -35,6 +35,7 @@ from tests.support import (
 )
 
 slow = pytest.mark.slow
+DENSE, DEEPSEEK = ("qwen3-8b", "nvfp4", "fp8_e4m3"), ("deepseek-r1", "fp8", "auto")
 
 # What JAX calls each device, its platform, and its compute capability.
 DEVICES = {
@@ -134,12 +135,12 @@ def abstract_steps(kernels, shape, scheme, kv_cache_dtype):
 @pytest.mark.parametrize(
     ("model", "names"),
     [
-        pytest.param(("qwen3-8b", "nvfp4", "fp8_e4m3"), ["v5e"]),
-        pytest.param(("qwen3-8b", "nvfp4", "fp8_e4m3"), ["gfx942", "gfx950", "sm_80", "sm_100"]),
-        pytest.param(("deepseek-r1", "fp8", "auto"), ["v5e"], marks=slow),
-        pytest.param(
-            ("deepseek-r1", "fp8", "auto"), ["gfx942", "gfx950", "sm_80", "sm_100"], marks=slow
-        ),
+        (DENSE, ["v5e"]),
+        (DENSE, ["gfx942", "gfx950"]),
+        pytest.param(DENSE, ["sm_80", "sm_100"], marks=slow),
+        pytest.param(DEEPSEEK, ["v5e"], marks=slow),
+        pytest.param(DEEPSEEK, ["gfx942", "gfx950"], marks=slow),
+        pytest.param(DEEPSEEK, ["sm_80", "sm_100"], marks=slow),
     ],
     ids=lambda words: words[0],
 )

@@ -1,0 +1,164 @@
+"""The Triton kernels beside the XLA references and the floor, in one run, on any GPU.
+
+    python -m benchmarks.triton_kernels [products] [attention] [latent] [experts] [step]
+
+All weights are random. An operation is timed by the clock, over calls that follow each other in
+one program on inputs that no cache can hold. The step is qwen3-8b's in NVFP4, at batch 1 and 1,024
+tokens of context, through `Engine`. The exit status is 1 if Triton loses a line marked with a star,
+or if any of its results differs from the reference's.
+"""
+
+import argparse
+import dataclasses
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import REFERENCE, Branches, Kernels, Past, Quantized, Rotary, triton
+from specjax import Engine, SamplingParams
+from specjax.engine.compiling import compiler_options, use_persistent_cache
+from specjax.eval.floor import read_rate, seconds_a_call, step_bytes
+from specjax.eval.round_cost import seconds_a_round
+from specjax.loading.quantize import quantize
+
+CONTEXT, PAGE, CALLS = 32768, 64, 8
+MOST_ERROR = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    name: str
+    floor_bytes: int
+    xla: float  # Seconds.
+    ours: float
+    error: float | None = None
+
+
+def normal(*shape: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(sum(shape), impl="rbg"), shape, jnp.bfloat16)
+
+
+def nbytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def compare(name: str, size: int, call: Callable[..., jax.Array], x: jax.Array, held: Any) -> Line:
+    """Times call(kernels, x, held), which must read `size` bytes of `held`."""
+
+    def measure(kernels: Kernels) -> tuple[float, jax.Array]:
+        def chain(x: jax.Array, copies: list[Any]) -> jax.Array:
+            for copy in copies:  # Each waits for the last, as layers do.
+                y = call(kernels, x, copy)
+                x += (y.sum(dtype=jnp.float32) * 0).astype(x.dtype)
+            return y
+
+        ready = jax.tree.map(
+            lambda w: kernels.prepare(w, x.dtype) if isinstance(w, Quantized) else w,
+            held,
+            is_leaf=lambda w: isinstance(w, Quantized),
+        )
+        copies = [jax.tree.map(jnp.copy, ready) for _ in range(CALLS)]
+        run = jax.jit(chain, compiler_options=compiler_options(jax.default_backend()))
+        return seconds_a_call(lambda: run(x, copies)) / CALLS, run(x, copies).astype(jnp.float32)
+
+    (xla, expected), (ours, got) = measure(REFERENCE), measure(triton())
+    error = jnp.linalg.norm(got - expected) / jnp.linalg.norm(expected)
+    return Line(name, size, xla, ours, float(error))
+
+
+def products() -> Iterator[Line]:
+    for scheme, rows, n, k in [
+        ("nvfp4", 1, 12288, 4096),
+        ("nvfp4", 8, 4096, 12288),
+        ("fp8", 8, 12288, 4096),
+        ("int4", 8, 12288, 4096),
+        ("nvfp4", 2048, 12288, 4096),
+    ]:
+        weight, name = quantize(normal(n, k), scheme), f"{scheme}, {rows} rows by {n} x {k}"
+        yield compare(name, nbytes(weight), lambda K, x, w: K.matmul(x, w), normal(rows, k), weight)
+
+
+def past(*shape: int, fp8: bool = False) -> Past:
+    pool = normal(1, CONTEXT // PAGE, *shape[:2], PAGE, shape[2])
+    table = jax.random.permutation(jax.random.key(0), CONTEXT // PAGE)[None]
+    pool = pool.astype(jnp.float8_e4m3fn).view(jnp.uint8) if fp8 else pool
+    return Past(pool, jnp.array([0]), table, jnp.array([CONTEXT]))
+
+
+def attention() -> Iterator[Line]:
+    def call(kernels: Kernels, qkv: jax.Array, past: Past) -> jax.Array:
+        tokens, scales = len(qkv), jnp.ones(2) if past.pool.dtype == jnp.uint8 else None
+        rotary = Rotary(jnp.ones((1, tokens, 64)), jnp.zeros((1, tokens, 64)), cache_scales=scales)
+        tree = Branches(jnp.tri(tokens, dtype=bool)[None]) if tokens <= 64 else None
+        return kernels.attention(qkv, rotary, past, tree, kv_heads=8)[0]
+
+    for tokens, fp8 in [(1, False), (8, False), (8, True), (2048, False)]:
+        held = past(2, 8, 128, fp8=fp8)
+        name = f"{'* ' * (tokens <= 8)}attention, {tokens} after {CONTEXT}{', FP8' * fp8}"
+        yield compare(name, held.pool.nbytes, call, normal(tokens, 48 * 128), held)
+
+
+def latent() -> Iterator[Line]:
+    def call(kernels: Kernels, q: jax.Array, past: Past) -> jax.Array:
+        return kernels.latent_attention(q, q[:, :, 0] / 8, past, None, scale=0.07, value_width=512)
+
+    for heads in (16, 128):
+        held, name = past(1, 1, 576), f"latent, {heads} heads, 4 after {CONTEXT}"
+        yield compare(name, held.pool.nbytes, call, normal(1, 4, heads, 576), held)
+
+
+def experts() -> Iterator[Line]:
+    """Those of qwen3-30b-a3b. Four rows take 32 different ones."""
+
+    def call(kernels: Kernels, x: jax.Array, weights: list[Any]) -> jax.Array:
+        chosen = jnp.arange(32).reshape(4, 8) * 4
+        return kernels.experts(x, chosen, jnp.full((4, 8), 1 / 8), *weights, count=128)
+
+    for scheme in (None, "fp8"):
+        weights = [normal(128 * n, k) / 32 for n, k in [(768, 2048), (768, 2048), (2048, 768)]]
+        weights = [quantize(w, scheme) if scheme else w for w in weights]
+        name = f"experts, {scheme or 'bf16'}, 4 rows"
+        yield compare(name, nbytes(weights) // 4, call, normal(4, 2048), weights)
+
+
+def step() -> Iterator[Line]:
+    def measure(kernels: str) -> tuple[float, int]:
+        gc.collect()
+        options = {"speculative_algorithm": "NONE", "max_running_requests": 1, "kernels": kernels}
+        params = SamplingParams(max_new_tokens=None, temperature=0, ignore_eos=True)
+        with Engine("qwen3-8b", load_format="dummy", quantization="nvfp4", **options) as engine:
+            return seconds_a_round(engine, 1024, 1, 64, params), step_bytes(engine.model, 1024)
+
+    (ours, _), (xla, size) = measure("triton"), measure("reference")
+    yield Line("* step, qwen3-8b, nvfp4", size, xla, ours)
+
+
+def main() -> int:
+    parts = {part.__name__: part for part in (products, attention, latent, experts, step)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", choices=list(parts), help="default: all")
+    asked = parser.parse_args().parts or parts
+    if jax.default_backend() != "gpu":
+        parser.error("JAX finds no GPU")
+    use_persistent_cache()
+    rate, failed = read_rate(), False
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {rate / 1e9:.0f} GB/s")
+    print(f"{'µs':42}{'read floor':>11}{'XLA':>10}{'Triton':>10}{'gain':>7}{'error':>9}")
+    for line in (line for name in asked for line in parts[name]()):
+        print(
+            f"{line.name:42}{line.floor_bytes / rate * 1e6:11.1f}{line.xla * 1e6:10.1f}"
+            f"{line.ours * 1e6:10.1f}{line.xla / line.ours:7.2f}",
+            "" if line.error is None else f"{line.error:8.1e}",
+            flush=True,
+        )
+        failed |= line.name.startswith("*") and line.ours >= line.xla
+        failed |= not (line.error or 0) < MOST_ERROR
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
