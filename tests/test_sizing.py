@@ -67,7 +67,7 @@ def collectives(text):
     def within(name):
         found = collections.Counter(re.findall(pattern, bodies[name], re.S))
         for callee, calls in collections.Counter(
-            re.findall(r"call @([\w.]+)", bodies[name])
+            re.findall(r"\bcall @([\w.]+)", bodies[name])
         ).items():
             found.update({key: calls * count for key, count in within(callee).items()})
         return found

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 from pallas_kernels import Branches, Past
 from pallas_kernels.attention.inputs import to_pool
 from specjax.layers.parallel import EVERYWHERE, on_devices
-from specjax.layers.sharding import spec_of
+from specjax.layers.sharding import device_of, spec_of
 
 # [layers, pages, 2, kv_heads, page_size, head_dim]. Latent attention has 1 in place of the 2 and
 # of the heads, and with an indexer the pool is a pair of such arrays.
@@ -25,7 +25,7 @@ _LANES = {"tpu": 128}
 
 def pool_width(width: int, mesh: Mesh) -> int:
     """Unless its rows fill whole lanes, a TPU holds the pool transposed and steps copy it."""
-    return width + -width % _LANES.get(mesh.devices.flat[0].platform, 1)
+    return width + -width % _LANES.get(device_of(mesh).platform, 1)
 
 
 def pool_spec(shape: tuple[int, ...]) -> PartitionSpec:
