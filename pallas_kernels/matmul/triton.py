@@ -28,10 +28,26 @@ def pack(weight: Words) -> Words:
     codes = weight.words.reshape(weight.shape[0], -1, 16 // bits, UNIT * bits // 32, 2)
     places = jnp.arange(0, 16, bits)[:, None, None] + jnp.array([0, 16])
     words = (codes << places.astype(jnp.uint32)).sum(axis=(2, 4)).reshape(len(codes), -1)
+    return dataclasses.replace(weight, words=words, scales=_packed_scales(weight), zeros=None)
+
+
+def _packed_scales(weight: Words) -> jax.Array | None:
+    """Triton doesn't read ahead in pieces under four bytes, so a unit's scales fill at least that.
+
+    For int4 they are uint32: a float32 whose lowest byte has given way to the zero.
+    """
     scales = weight.scales
-    if scales is not None and scales.dtype.itemsize == 1:  # e4m3fn has a sign, and e8m0 has none.
-        scales = scales.view(jnp.int8 if scales.dtype == jnp.float8_e4m3fn else jnp.uint8)
-    return dataclasses.replace(weight, words=words, scales=scales)
+    if weight.kind == "int4":
+        ones = jnp.ones((len(weight.words), weight.words.shape[1] // weight.group), jnp.float32)
+        bits = (ones if scales is None else scales.astype(jnp.float32)).view(jnp.uint32)
+        return bits >> 8 << 8 | (8 if weight.zeros is None else weight.zeros.astype(jnp.uint32))
+    if scales is None:
+        return None
+    if UNIT // weight.group * scales.dtype.itemsize < 4:
+        return scales.astype(jnp.float32)
+    if scales.dtype.itemsize == 1:  # e4m3fn has a sign, and e8m0 has none.
+        return scales.view(jnp.int8 if scales.dtype == jnp.float8_e4m3fn else jnp.uint8)
+    return scales
 
 
 def _scale(held: jax.Array, times: float) -> jax.Array:
@@ -39,6 +55,8 @@ def _scale(held: jax.Array, times: float) -> jax.Array:
         return triton.from_e4m3(held.astype(jnp.int16) << 8, times)
     if held.dtype == jnp.uint8:
         held = jax.lax.bitcast_convert_type(held.astype(jnp.uint32) << 23, jnp.float32)
+    if held.dtype == jnp.uint32:
+        held = jax.lax.bitcast_convert_type(held >> 8 << 8, jnp.float32)
     return held.astype(jnp.float32) * times
 
 
@@ -64,18 +82,19 @@ def _runs(weight: Ref, rows: jax.Array, live: jax.Array, unit: jax.Array) -> Ite
         return
     bits, _, shrinkage = _CODES[weight.kind]
     runs, groups, width = 16 // bits, UNIT // weight.group, UNIT * bits // 32
-
-    def by_run(ref: Ref) -> list[jax.Array]:
-        parts = jnp.split(triton.read(ref, rows, live, unit * groups, groups), min(runs, groups), 1)
-        return [parts[run * len(parts) // runs][:, :, None] for run in range(runs)]
-
-    words = triton.read(weight.words, rows, live, unit * width, width)
-    scales, zeros = (None if x is None else by_run(x) for x in (weight.scales, weight.zeros))
+    words, scales = triton.read(weight.words, rows, live, unit * width, width), None
+    if weight.scales is not None:
+        held = triton.read(weight.scales, rows, live, unit * groups, groups)
+        scales = [part[:, :, None] for part in jnp.split(held, min(runs, groups), axis=1)]
     for run in range(runs):
         values = _run(words, weight.kind, run).reshape(len(rows), max(1, groups // runs), -1)
-        if weight.kind == "int4":
-            values -= (8 if zeros is None else zeros[run].astype(jnp.float32)) * (1 / shrinkage)
-        values *= shrinkage if scales is None else _scale(scales[run], shrinkage)
+        if scales is None:
+            values *= shrinkage
+        else:
+            scale = scales[run * len(scales) // runs]
+            if weight.kind == "int4":
+                values -= triton.from_half(scale & 255)
+            values *= _scale(scale, shrinkage)
         yield values.reshape(len(rows), -1)
 
 
