@@ -6,6 +6,9 @@
 FROM python:3.12-slim
 
 ARG EXTRAS=cuda,smg
+# The CPU kernels are compiled on first use.
+RUN case "$EXTRAS" in *cuda*) ;; *) apt-get update \
+    && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists/* ;; esac
 COPY . /source
 RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" \
     && useradd --create-home specjax \
