@@ -56,6 +56,7 @@ def test_send_one_prints_both_speeds_and_the_verdict(capsys, tmp_path):
         assert part in out
 
 
+@pytest.mark.slow
 def test_accept_reports_each_category_and_draws_a_chart(capsys, tmp_path):
     texts = {"loop": ["a b a b a b a b", "no no no no no"], "$x_$ [b]": ["fox"]}
     lines = [json.dumps({"category": k, "turns": [x, "more"]}) for k in texts for x in texts[k]]
@@ -82,6 +83,7 @@ def test_parity_passes_with_long_accepted_paths(capsys):
     assert [row["accept_length"] >= 3 for row in report["results"][2:]] == [True, True]
 
 
+@pytest.mark.slow
 def test_parity_catches_a_prefix_short_by_the_draft_count(capsys, monkeypatch):
     whole = specjax.step.round.PagedKV
     short = lambda pool, table, lengths: whole(pool, table, (lengths - 3).clip(0))  # noqa: E731
@@ -112,6 +114,7 @@ def test_a_flip_is_a_near_tie_only_within_the_tolerance(engine, gap, near_tie):
         first_difference(engine.model, [5], params, dataclasses.replace(plain, error="NaN"), plain)
 
 
+@pytest.mark.slow
 def test_round_cost_and_kernels_report_against_the_floor(capsys, tmp_path):
     flags = "--context", "40", "300", "--rounds", "4", "--plot", str(tmp_path / "cost.svg")
     row, too_long = run_json(capsys, "eval", "round-cost", *flags)["results"]

@@ -127,6 +127,7 @@ def test_drafts_survive_chunking_preemption_and_the_prefix_cache():
         assert result.rounds == -(-(41 - from_prefills) // 4)
 
 
+@pytest.mark.slow
 def test_a_drafter_with_a_shorter_context_stops_drafting(tmp_path):
     draft = copy_of("qwen3", tmp_path, max_position_embeddings=30)
     prompts, params = (

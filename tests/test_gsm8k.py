@@ -191,6 +191,7 @@ def test_an_interrupted_run_resumes_and_mixes_with_no_other(capsys, monkeypatch,
         assert len(data.read(str(folder), "test")) == 4
 
 
+@pytest.mark.slow
 def test_in_process_grpc_and_http_give_the_answers_of_plain_decoding(capsys, engine, folder):
     command = "gsm8k", "--num-shots", 1, "--max-new-tokens", 12, "--data-path", folder
     reports = [evaluate(capsys, *command, *ENGINE, "--compare")]

@@ -95,7 +95,12 @@ def run_warm_then_cold(engine):
 # Shifted and block drafters each decode freely in a batch, and alone in forced rounds.
 @pytest.mark.parametrize(
     ("kind", "nodes", "forced"),
-    [("EAGLE3", 8, False), ("DSPARK", 8, False), ("NEXTN", 3, True), ("DFLASH", 3, True)],
+    [
+        pytest.param("EAGLE3", 8, False, marks=pytest.mark.slow),
+        ("DSPARK", 8, False),
+        ("NEXTN", 3, True),
+        pytest.param("DFLASH", 3, True, marks=pytest.mark.slow),
+    ],
 )
 def test_output_and_drafts_survive_batching_chunks_preemption_and_the_prefix_cache(
     kind, nodes, forced, tmp_path
@@ -143,6 +148,7 @@ SMOLLM2 = {"hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads":
 SMOLLM2 |= {"intermediate_size": 2560, "vocab_size": 49152}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target", "own"),
     [

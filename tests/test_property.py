@@ -69,7 +69,7 @@ def run_with_aborts(core, jobs, rng):
     ("nodes", "depth", "options"),
     [
         (8, None, {"chunked_prefill_size": 7, "page_size": 4, "max_total_tokens": 96}),
-        (
+        pytest.param(
             64,
             9,
             {
@@ -78,6 +78,7 @@ def run_with_aborts(core, jobs, rng):
                 "max_total_tokens": 90,
                 "num_continuous_decode_steps": 3,
             },
+            marks=pytest.mark.slow,
         ),
         (
             5,

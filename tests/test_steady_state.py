@@ -69,7 +69,10 @@ EVERY_OPTION = SamplingParams(
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * ("mesh" in name)) for name in SETUPS],
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("mesh", "tree")))
+        for name in SETUPS
+    ],
 )
 def warm_engine(request):
     with tiny_engine(max_total_tokens=2**16, **SETUPS[request.param]) as engine:

@@ -141,6 +141,7 @@ def train(folder, output, *flags):
     return main([*TRAIN, *places, *flags])
 
 
+@pytest.mark.slow
 def test_training_raises_the_real_accept_length(run):
     few_shapes = {"max_running_requests": 1, "chunked_prefill_size": 64, "context_length": 64}
     with tiny_engine(speculative_draft_model_path=run / "whole", **CHAIN, **few_shapes) as engine:
@@ -162,6 +163,7 @@ def test_training_raises_the_real_accept_length(run):
     assert str(TINY.parent) not in card
 
 
+@pytest.mark.slow
 def test_the_output_never_replaces_an_input(run, capsys):
     inside = run / "whole" / "answers"
     for flag, path in (("--model-path", run / "whole"), ("--answers", inside)):
@@ -169,6 +171,7 @@ def test_the_output_never_replaces_an_input(run, capsys):
         assert f"would replace {path}, given to {flag}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(run, monkeypatch, caplog):
     # The first kill came after one file of answers.
     stored = shutil.copytree(run / "whole-work" / "answers", run / "killed-work" / "answers")
@@ -201,6 +204,7 @@ def test_a_killed_run_resumes_to_the_same_weights(run, monkeypatch, caplog):
     assert all(map(np.array_equal, whole, resumed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -10,7 +10,8 @@ import aiohttp
 import grpc
 import jax
 
-import specjax
+import specjaximport pytest
+
 from specjax.engine.core import Job
 from specjax_serving.client import AsyncClient, SamplingParams
 from tests.serving.support import assert_settles, paused
@@ -30,6 +31,7 @@ def cases(engine, count, longest):
         )
 
 
+@pytest.mark.slow
 def test_two_thousand_requests_at_once(server, served):
     known = list(cases(served, 100, 6)) * 20
 
@@ -106,6 +108,7 @@ async def http_visit(session, case, fate, rng):
     assert json.loads(last.removeprefix("data: "))["output_ids"] == expected
 
 
+@pytest.mark.slow
 def test_a_soak_loses_nothing_and_leaks_nothing(server, served):
     known, rng = list(cases(served, 20, 100)), random.Random(0)
     before = served.stats()

@@ -200,7 +200,7 @@ def test_a_launch_line_serves_and_sigterm_drains(tmp_path, capsys, monkeypatch):
         --max-prefill-tokens 32 --stream-interval 2 --max-running-requests 1 --dtype float32
         --disable-radix-cache --mem-fraction-static 0.5 --speculative-algorithm=ngram
         --attention-backend fa3 --moe-runner-backend triton --cuda-graph-max-bs 8 --enable-symm-mem
-        --scheduler-recv-interval 4 --trust-remote-code"""
+        --scheduler-recv-interval 4 --trust-remote-code --disable-adaptive-width"""
     log = tmp_path / "log"
     with (
         log.open("w") as file,
@@ -249,9 +249,9 @@ def test_a_launch_line_serves_and_sigterm_drains(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--tensor-parallel-size", "8"], "tp_size: 8 is not supported yet"),
+        (["--tensor-parallel-size", "8"], "tp_size: 4 attention heads don't divide"),
         (["--quantization", "fp6"], "quantization: must be one of fp8"),
-        (["--speculative-algorithm", "EAGLE"], "speculative_algorithm: "),
+        (["--speculative-algorithm", "EAGLE"], "speculative_draft_model_path: EAGLE needs"),
         (["--api-key", ""], "api_key: is empty"),
         (["--ssl-certfile", "/no/such.pem"], "ssl_certfile: "),
         (["--chat-template", "chatml"], "chatml: can't be read"),
