@@ -9,9 +9,9 @@ import random
 import aiohttp
 import grpc
 import jax
+import pytest
 
-import specjaximport pytest
-
+import specjax
 from specjax.engine.core import Job
 from specjax_serving.client import AsyncClient, SamplingParams
 from tests.serving.support import assert_settles, paused
