@@ -6,10 +6,14 @@
 
 #include <new>
 
+static_assert(sizeof(long) == 8, "the kernels index with 64-bit longs");
+
 enum class Type { F32, BF16, F16, E4M3, E8M0, U8, I32 };
 
 constexpr long size_of(Type type) {
-  return type == Type::F32 || type == Type::I32 ? 4 : type == Type::BF16 || type == Type::F16 ? 2 : 1;
+  return type == Type::F32 || type == Type::I32    ? 4
+         : type == Type::BF16 || type == Type::F16 ? 2
+                                                   : 1;
 }
 
 constexpr long least(long a, long b) { return a < b ? a : b; }

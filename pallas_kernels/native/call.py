@@ -41,7 +41,10 @@ def call(
     arguments: Sequence[Any],
     settings: Sequence[float] = (0,),
 ) -> Sequence[jax.Array]:
-    """An argument that is None goes as an empty array."""
+    """The activations come first. An argument that is None goes as an empty array."""
+    for dtype in (arguments[0].dtype, *(x.dtype for x in results if kernel != "select_keys")):
+        if dtype.name not in FLOATS:
+            raise ValueError(f"the cpu kernels take {', '.join(FLOATS)}, not {dtype.name}")
     arrays = [np.zeros((0, 0), np.uint8) if x is None else x for x in arguments]
     run = jax.ffi.ffi_call(target, results, vmap_method="sequential")
     return run(*arrays, kernel=kernel, settings=np.array(settings, np.float64))

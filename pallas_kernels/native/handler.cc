@@ -74,14 +74,10 @@ constexpr struct {
   std::string_view name;
   void (*run)(const Call&);
 } KERNELS[] = {
-    {"matmul", matmul},
-    {"head_matmul", head_matmul},
-    {"experts", experts},
-    {"add_norm", add_norm},
-    {"rotate", rotate},
-    {"attention", attention},
-    {"select_keys", select_keys},
-    {"sparse_attention", sparse_attention},
+    {"matmul", matmul},           {"head_matmul", head_matmul},
+    {"experts", experts},         {"add_norm", add_norm},
+    {"rotate", rotate},           {"attention", attention},
+    {"select_keys", select_keys}, {"sparse_attention", sparse_attention},
 };
 
 ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
@@ -89,8 +85,8 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Rem
   size_t given = arguments.size();
   Scratch<Array> arrays(given + results.size());
   for (size_t i = 0; i < given + results.size(); i++) {
-    auto buffer = i < given ? *arguments.get<ffi::AnyBuffer>(i)
-                            : **results.get<ffi::AnyBuffer>(i - given);
+    auto buffer =
+        i < given ? *arguments.get<ffi::AnyBuffer>(i) : **results.get<ffi::AnyBuffer>(i - given);
     if (!describe(buffer, arrays[i]))
       return ffi::Error::InvalidArgument("the cpu kernels were given an array of a type they lack");
   }

@@ -30,7 +30,8 @@ INLINE Floats nearest_bfloat16(Floats x) {
 void widen(Type type, const void* from, float* to, long count) {
   switch (type) {
     case Type::BF16:
-      return each_vector<2, 4>(from, to, count, [](auto p) { return extend(load<Shorts>(p)) << 16; });
+      return each_vector<2, 4>(from, to, count,
+                               [](auto p) { return extend(load<Shorts>(p)) << 16; });
     case Type::F16:
       return each_vector<2, 4>(from, to, count, [](auto p) { return from_half(load<Shorts>(p)); });
     case Type::E4M3:
@@ -44,8 +45,7 @@ void widen(Type type, const void* from, float* to, long count) {
       return each_vector<1, 4>(from, to, count, [](auto p) {
         return __builtin_convertvector((Ints)load_bytes(p), Floats);
       });
-    default:
-      memcpy(to, from, 4 * count);
+    default: memcpy(to, from, 4 * count);
   }
 }
 

@@ -5,7 +5,9 @@
 #include "native/simd.h"
 
 // LANES codes of e4m3fn, each 256 times too small. The code for NaN comes out as a number.
-INLINE Floats small_e4m3(const void* codes) { return from_half(load_signed_bytes(codes) << 7 & 0xbf80); }
+INLINE Floats small_e4m3(const void* codes) {
+  return from_half(load_signed_bytes(codes) << 7 & 0xbf80);
+}
 
 void widen(Type type, const void* from, float* to, long count);
 void narrow(Type type, const float* from, void* to, long count);  // To F32, BF16 or F16.

@@ -18,7 +18,7 @@ constexpr int LANES = 4, REGISTERS = 32;
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
@@ -65,7 +65,9 @@ alignas(64) constexpr float E2M1[16] = {0,    .5,  1,  1.5,  2,  3,  4,  6,
 
 #if defined(__AVX2__)
 
-INLINE Four sum_each_half(__m256 v) { return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1); }
+INLINE Four sum_each_half(__m256 v) {
+  return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+}
 
 // While one lives, this thread takes subnormal numbers for zero, whatever XLA had set.
 struct FlushSubnormals {
@@ -83,7 +85,9 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 INLINE Floats from_half(Shorts v) { return _mm512_cvtph_ps((__m256i)v); }
 INLINE Shorts to_half(Floats v) { return (Shorts)_mm512_cvtps_ph(v, 0); }
 INLINE Words extend(Shorts v) { return (Words)_mm512_cvtepu16_epi32((__m256i)v); }
-INLINE Shorts load_signed_bytes(const void* p) { return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(p)); }
+INLINE Shorts load_signed_bytes(const void* p) {
+  return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(p));
+}
 INLINE Floats permute(Floats v, Words index) { return _mm512_permutexvar_ps((__m512i)index, v); }
 INLINE Floats from_e2m1(Words w) { return permute(load(E2M1), w); }
 INLINE Floats from_nibble(Words w) {
@@ -102,7 +106,9 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 INLINE Floats from_half(Shorts v) { return _mm256_cvtph_ps((__m128i)v); }
 INLINE Shorts to_half(Floats v) { return (Shorts)_mm256_cvtps_ph(v, 0); }
 INLINE Words extend(Shorts v) { return (Words)_mm256_cvtepu16_epi32((__m128i)v); }
-INLINE Shorts load_signed_bytes(const void* p) { return (Shorts)_mm_cvtepi8_epi16(_mm_loadu_si64(p)); }
+INLINE Shorts load_signed_bytes(const void* p) {
+  return (Shorts)_mm_cvtepi8_epi16(_mm_loadu_si64(p));
+}
 INLINE Floats permute(Floats v, Words index) { return _mm256_permutevar8x32_ps(v, (__m256i)index); }
 INLINE Floats from_e2m1(Words w) { return (Floats)((Words)permute(load(E2M1), w) | w >> 3 << 31); }
 INLINE Floats from_nibble(Words w) { return _mm256_cvtepi32_ps((__m256i)(w & 15)); }
@@ -122,7 +128,9 @@ INLINE Shorts load_signed_bytes(const void* p) {
   return (Shorts)vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p))));
 }
 INLINE uint8x16_t bytes_of(Words index) { return (uint8x16_t)(index * 0x04040404 + 0x03020100); }
-INLINE Floats permute(Floats v, Words index) { return (Floats)vqtbl1q_u8((uint8x16_t)v, bytes_of(index)); }
+INLINE Floats permute(Floats v, Words index) {
+  return (Floats)vqtbl1q_u8((uint8x16_t)v, bytes_of(index));
+}
 INLINE Floats from_e2m1(Words w) {
   return (Floats)vqtbl4q_u8(vld1q_u8_x4((const uint8_t*)E2M1), bytes_of(w & 15));
 }
@@ -155,6 +163,6 @@ INLINE Floats exponential(Floats x) {
   rest = multiply_add(power, splat(2.12194440e-4f), rest);
   const float terms[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
   Floats series = splat(1 / 5040.f);
-  UNROLL for (float term : terms) series = multiply_add(series, rest, splat(term));
+  UNROLLED (i, 7) series = multiply_add(series, rest, splat(terms[i]));
   return select(x < -87, Floats{}, series * (Floats)(((Words)shifted + 127) << 23));
 }

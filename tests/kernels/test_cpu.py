@@ -95,10 +95,12 @@ def test_values_are_rounded_for_an_fp8_pool_as_the_reference_rounds_them(kernels
     np.testing.assert_array_equal(wide(kv)[0, 1, 0], wide(expected))
 
 
-def test_shapes_that_disagree_never_reach_the_kernel(kernels):
+def test_wrong_shapes_and_types_never_reach_the_kernel(kernels):
     x, weight = normal(0, 2, 64), random_weight("fp4", 8, 64)
     with pytest.raises(ValueError, match=r"weight has the shape \(8, 32\), not \(8, 64\)"):
         kernels.matmul(x, normal(1, 8, 32))
+    with pytest.raises(ValueError, match="not uint8"):
+        kernels.matmul(x, weight, out_dtype=jnp.uint8)
     with pytest.raises(ValueError, match="scales has the shape"):
         kernels.matmul(x, dataclasses.replace(weight, scales=weight.scales[:4]))
     with pytest.raises(ValueError, match="weight has the shape"):

@@ -2,7 +2,7 @@
 
 namespace {
 
-constexpr long KEYS = 32;  // Widened at a time.
+constexpr long KEYS = 32;                         // Widened at a time.
 constexpr int AT_ONCE = REGISTERS == 32 ? 6 : 3;  // Queries, each with four accumulators.
 
 template <int QUERIES>
@@ -10,16 +10,16 @@ void add_scores(const float* queries, const float* keys, long count, long width,
                 long stride) {
   for (long key = 0; key < count; key += 4, keys += 4 * width) {
     Floats sums[QUERIES][4];
-    UNROLL for (int q = 0; q < QUERIES; q++)
-      UNROLL for (int k = 0; k < 4; k++) sums[q][k] = Floats{};
+    UNROLLED (q, QUERIES)
+      UNROLLED (k, 4) sums[q][k] = Floats{};
     for (long i = 0; i < width; i += LANES) {
-      UNROLL for (int k = 0; k < 4; k++) {
+      UNROLLED (k, 4) {
         Floats part = in_register(load(keys + k * width + i));
-        UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLLED (q, QUERIES)
           sums[q][k] = multiply_add(part, load(queries + q * width + i), sums[q][k]);
       }
     }
-    UNROLL for (int q = 0; q < QUERIES; q++)
+    UNROLLED (q, QUERIES)
       store(scores + q * stride + key, sum_each(sums[q][0], sums[q][1], sums[q][2], sums[q][3]));
   }
 }
@@ -29,17 +29,17 @@ void add_values(const float* weights, long stride, const float* values, long cou
                 float* out) {
   for (long i = 0; i < width; i += 4 * LANES) {
     Floats sums[QUERIES][4];
-    UNROLL for (int q = 0; q < QUERIES; q++)
-      UNROLL for (int v = 0; v < 4; v++) sums[q][v] = load(out + q * width + i + v * LANES);
+    UNROLLED (q, QUERIES)
+      UNROLLED (v, 4) sums[q][v] = load(out + q * width + i + v * LANES);
     for (long key = 0; key < count; key++) {
-      UNROLL for (int v = 0; v < 4; v++) {
+      UNROLLED (v, 4) {
         Floats part = in_register(load(values + key * width + i + v * LANES));
-        UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLLED (q, QUERIES)
           sums[q][v] = multiply_add(part, splat(weights[q * stride + key]), sums[q][v]);
       }
     }
-    UNROLL for (int q = 0; q < QUERIES; q++)
-      UNROLL for (int v = 0; v < 4; v++) store(out + q * width + i + v * LANES, sums[q][v]);
+    UNROLLED (q, QUERIES)
+      UNROLLED (v, 4) store(out + q * width + i + v * LANES, sums[q][v]);
   }
 }
 
@@ -80,7 +80,8 @@ void score(const Sequence& sequence, const float* queries, long count, float* sc
     sequence.read(false, first, some, keys);
     for (long q = 0; q < count; q += AT_ONCE)
       with_constant<AT_ONCE>(count - q, [&](auto n) {
-        add_scores<n.value>(queries + q * width, keys, some, width, scores + q * stride + first, stride);
+        add_scores<n.value>(queries + q * width, keys, some, width, scores + q * stride + first,
+                            stride);
       });
   }
 }
@@ -104,7 +105,8 @@ void attend(const Sequence& sequence, const float* queries, long count, float* o
     sequence.read(true, first, some, values);
     for (long q = 0; q < count; q += AT_ONCE)
       with_constant<AT_ONCE>(count - q, [&](auto n) {
-        add_values<n.value>(weights + q * stride + first, stride, values, some, width, out + q * width);
+        add_values<n.value>(weights + q * stride + first, stride, values, some, width,
+                            out + q * width);
       });
   }
   // A hidden key can change the sign of a zero. Adding zero drops that sign.

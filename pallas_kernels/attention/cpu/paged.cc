@@ -25,8 +25,12 @@ long Keys::total() const {
 
 Head::Head(const Keys& keys, long request, long head, long value_width, long first, long count,
            long group)
-    : keys(keys), request(request), head(head), committed(keys.committed(request)),
-      first_query(first), group(group) {
+    : keys(keys),
+      request(request),
+      head(head),
+      committed(keys.committed(request)),
+      first_query(first),
+      group(group) {
   this->key_width = keys.fresh.shape[4], this->value_width = value_width;
   shared = committed + (keys.visible ? 0 : first / group);
   length = committed + (keys.visible ? keys.fresh.shape[3] : ceil_div(first + count, group));
@@ -46,8 +50,10 @@ void Head::read(bool values, long first, long count, float* to) const {
   const Type type = pool.type == Type::U8 ? Type::E4M3 : pool.type;
   for (long some; first < least(end, committed); first += some, to += some * padded_width(width)) {
     some = least(least(end, committed) - first, pool.shape[4] - first % pool.shape[4]);
-    const char* next = first + count < committed ? in_pool(values, first + count) : in_pool(true, 0);
-    for (long i = 0; i < some * key_width * size_of(type); i += 64) __builtin_prefetch(next + i, 0, 2);
+    const char* next =
+        first + count < committed ? in_pool(values, first + count) : in_pool(true, 0);
+    for (long i = 0; i < some * key_width * size_of(type); i += 64)
+      __builtin_prefetch(next + i, 0, 2);
     widen_rows(type, in_pool(values, first), key_width, some, width, to);
   }
   if (first == end) return;
@@ -60,7 +66,8 @@ void Head::mask(long query, bool* seen) const {
   const Array& visible = keys.visible;
   const long token = (first_query + query) / group;
   if (visible)
-    memcpy(seen, visible.at((request * visible.shape[1] + token) * visible.shape[2]), length - shared);
+    memcpy(seen, visible.at((request * visible.shape[1] + token) * visible.shape[2]),
+           length - shared);
   else
     for (long i = shared; i < length; i++) seen[i - shared] = i <= committed + token;
 }
@@ -72,7 +79,8 @@ void read_queries(const Array& from, long first, long count, long width, float s
   for (long i = 0; i < size; i += LANES) store(to + i, load(to + i) * scale);
 }
 
-// Queries are [batch, heads, tokens, group, width], and the result [rows, heads, group, value width].
+// Queries are [batch, heads, tokens, group, width], and the result [rows, heads, group, value
+// width].
 void attention(const Call& call) {
   const Array &queries = call.arguments[0], &scales = call.arguments[1], &out = call.results[0];
   const Keys keys(call.arguments + 2);
@@ -91,7 +99,8 @@ void attention(const Call& call) {
     Scratch<> asked(count * padded_width(width)), mixed(count * padded);
     read_queries(queries, task / pieces * each + first, count, width, call.settings[0], asked);
     attend(Head(keys, request, head, value_width, first, count, group), asked, count, mixed);
-    for (long i = 0; i < count * padded; i += LANES) store(mixed + i, load(mixed + i) * value_scale);
+    for (long i = 0; i < count * padded; i += LANES)
+      store(mixed + i, load(mixed + i) * value_scale);
     for (long q = first; q < first + count; q++) {
       long place = ((request * tokens + q / group) * heads + head) * group + q % group;
       narrow(out.type, mixed + (q - first) * padded, out.at(place * value_width), value_width);

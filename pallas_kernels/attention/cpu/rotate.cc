@@ -26,7 +26,8 @@ void rotate(const Call& call) {
   const long group = queries.shape[3], padded = round_up(width, LANES), half = width / 2;
   const float query_scale = (scales ? scales.floats()[0] : 1) / __builtin_sqrtf(width);
   Scratch<> weights(2 * width);
-  for (int i = 0; i < 2; i++) widen(norms[i].type, norms[i].data, weights + i * width, norms[i].size);
+  for (int i = 0; i < 2; i++)
+    widen(norms[i].type, norms[i].data, weights + i * width, norms[i].size);
 
   call.parallel(batch * tokens, 8 * qkv.size, [&](long row) {
     const long request = row / tokens, token = row % tokens;
@@ -47,7 +48,8 @@ void rotate(const Call& call) {
         for (long i = 0; i < width; i++) to[q * width + i] = parts[q * padded + i] * query_scale;
 
       if (scales) {
-        for (long i = 0; i < width; i++) key[i] /= scales.floats()[0], value[i] /= scales.floats()[1];
+        for (long i = 0; i < width; i++)
+          key[i] /= scales.floats()[0], value[i] /= scales.floats()[1];
         round_to_e4m3(key, 2 * padded);
       }
       if (!all_finite(key, 2 * padded))  // See `contain` in inputs.py.

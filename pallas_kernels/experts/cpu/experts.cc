@@ -6,7 +6,9 @@ void experts(const Call& call) {
   const Array &x = call.arguments[0], &chosen = call.arguments[1], &shares = call.arguments[2];
   const long rows = x.shape[0], width = x.shape[1], top = chosen.shape[1];
   const long count = call.settings[0], inner = call.arguments[3].shape[0] / count;
-  auto is_held = [&](long choice) { return chosen.ints()[choice] >= 0 && chosen.ints()[choice] < count; };
+  auto is_held = [&](long choice) {
+    return chosen.ints()[choice] >= 0 && chosen.ints()[choice] < count;
+  };
 
   Scratch<long> starts(count), sources(chosen.size), places(chosen.size);
   starts.clear();

@@ -11,21 +11,25 @@ struct Token : Head {
   long positions;
 
   Token(const Keys& keys, long row, long tokens, long value_width)
-      : Head(keys, row / tokens, 0, value_width, row % tokens, 1, 1), later(length - shared),
+      : Head(keys, row / tokens, 0, value_width, row % tokens, 1, 1),
+        later(length - shared),
         positions(shared) {
     Scratch<bool> seen(length - shared);
     mask(0, seen);
     for (long i = shared; i < length; i++)
       if (seen[i - shared]) later[positions++ - shared] = i;
   }
-  long key_at(long position) const { return position < shared ? position : later[position - shared]; }
+  long key_at(long position) const {
+    return position < shared ? position : later[position - shared];
+  }
 };
 
 struct Selection : Sequence {
   const Token& token;
   Scratch<long> chosen;
 
-  Selection(const Token& token, const int32_t* positions, long top_k) : token(token), chosen(top_k) {
+  Selection(const Token& token, const int32_t* positions, long top_k)
+      : token(token), chosen(top_k) {
     key_width = token.key_width, value_width = token.value_width, length = 0;
     for (long i = 0; i < top_k; i++)
       if (positions[i] >= 0 && positions[i] < token.positions)
@@ -34,7 +38,8 @@ struct Selection : Sequence {
   }
   void read(bool values, long first, long count, float* to) const override {
     for (long i = 0; i < count; i++)
-      token.read(values, chosen[first + i], 1, to + i * padded_width(values ? value_width : key_width));
+      token.read(values, chosen[first + i], 1,
+                 to + i * padded_width(values ? value_width : key_width));
   }
   void mask(long, bool*) const override {}
 };
@@ -89,7 +94,8 @@ void sparse_attention(const Call& call) {
   const Array &queries = call.arguments[0], &selected = call.arguments[1], &out = call.results[0];
   const Keys keys(call.arguments + 2);
   const long tokens = queries.shape[1], heads = queries.shape[2], width = queries.shape[3];
-  const long rows = queries.shape[0] * tokens, top_k = selected.shape[2], value_width = out.shape[3];
+  const long rows = queries.shape[0] * tokens, top_k = selected.shape[2],
+             value_width = out.shape[3];
   const long pieces = clamp(call.threads / most(rows, 1), ceil_div(heads, MOST_QUERIES), heads);
 
   call.parallel(rows * pieces, 2 * queries.size * top_k, [&](long task) {
@@ -100,6 +106,7 @@ void sparse_attention(const Call& call) {
     read_queries(queries, row * heads + first, count, width, call.settings[0], asked);
     attend(Selection(token, selected.ints() + row * top_k, top_k), asked, count, mixed);
     for (long q = 0; q < count; q++)
-      narrow(out.type, mixed + q * padded, out.at((row * heads + first + q) * value_width), value_width);
+      narrow(out.type, mixed + q * padded, out.at((row * heads + first + q) * value_width),
+             value_width);
   });
 }

@@ -98,33 +98,33 @@ void dots(const Tile& tile, const float* x, long x_stride, float* sums, long sum
 
   for (int first = 0; first < TILE; first += AT_ONCE) {
     const char* codes[AT_ONCE];
-    UNROLL for (int w = 0; w < AT_ONCE; w++)
-      codes[w] = tile.codes + least(first + w, tile.rows - 1) * tile.stride;
+    UNROLLED (w, AT_ONCE) codes[w] = tile.codes + least(first + w, tile.rows - 1) * tile.stride;
     Floats running[ROWS][AT_ONCE];
-    UNROLL for (int r = 0; r < ROWS; r++)
-      UNROLL for (int w = 0; w < AT_ONCE; w++) running[r][w] = Floats{};
+    UNROLLED (r, ROWS)
+      UNROLLED (w, AT_ONCE) running[r][w] = Floats{};
 
     const float* inputs = x;
     for (long step = 0; step < tile.steps; step++) {
-      UNROLL for (int i = 0; i < LINES; i++) __builtin_prefetch(ahead += pace, 0, 2);
+      UNROLLED (i, LINES) __builtin_prefetch(ahead += pace, 0, 2);
       Format readers[AT_ONCE];
-      UNROLL for (int w = 0; w < AT_ONCE; w++)
-        readers[w].read(codes[w] + step * Format::BYTES, tile, first + w, step);
-      _Pragma("GCC unroll 2") for (int p = 0; p < Format::PARTS; p++, inputs += LANES) {
+      UNROLLED (w, AT_ONCE) readers[w].read(codes[w] + step * Format::BYTES, tile, first + w, step);
+#pragma GCC unroll 2
+      for (int p = 0; p < Format::PARTS; p++, inputs += LANES) {
         Floats weights[AT_ONCE];
-        UNROLL for (int w = 0; w < AT_ONCE; w++) weights[w] = readers[w].part(p);
-        UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLLED (w, AT_ONCE) weights[w] = readers[w].part(p);
+        UNROLLED (r, ROWS) {
           Floats input = in_register(load(inputs + r * x_stride));
-          UNROLL for (int w = 0; w < AT_ONCE; w++)
-            running[r][w] = multiply_add(weights[w], input, running[r][w]);
+          UNROLLED (w, AT_ONCE) running[r][w] = multiply_add(weights[w], input, running[r][w]);
         }
         reload();
       }
     }
-    UNROLL for (int r = 0; r < ROWS; r++)
-      UNROLL for (int w = 0; w < AT_ONCE; w++) totals[r][first + w] = running[r][w];
+    UNROLLED (r, ROWS)
+      UNROLLED (w, AT_ONCE) totals[r][first + w] = running[r][w];
   }
   prefetch.next = ahead;
-  UNROLL for (int r = 0; r < ROWS; r++, sums += sum_stride)
-    store(sums, load<Four>(sums) + sum_each(totals[r][0], totals[r][1], totals[r][2], totals[r][3]));
+  UNROLLED (r, ROWS) {
+    Four added = sum_each(totals[r][0], totals[r][1], totals[r][2], totals[r][3]);
+    store(sums + r * sum_stride, load<Four>(sums + r * sum_stride) + added);
+  }
 }

@@ -32,8 +32,8 @@ const Loops& loops_for(Kind kind, Type type) {
 template <int PARTS>
 void interleave(const float* from, float* to, long count) {
   for (long at = 0; at < count; at += PARTS * LANES)
-    UNROLL for (int p = 0; p < PARTS; p++)
-      UNROLL for (int j = 0; j < LANES; j++) to[at + p * LANES + j] = from[at + j * PARTS + p];
+    UNROLLED (p, PARTS)
+      UNROLLED (j, LANES) to[at + p * LANES + j] = from[at + j * PARTS + p];
 }
 
 struct Matrix {
@@ -45,7 +45,11 @@ struct Matrix {
   Scratch<StepGroups> step_groups;
 
   Matrix(const Array* arrays, const double* settings, long width)
-      : codes(arrays[0]), scales(arrays[1]), zeros(arrays[2]), gains(arrays[3]), columns(arrays[4]),
+      : codes(arrays[0]),
+        scales(arrays[1]),
+        zeros(arrays[2]),
+        gains(arrays[3]),
+        columns(arrays[4]),
         kind(Kind(int(settings[0]))),
         loops(loops_for(kind, codes.type)),
         width(width),
@@ -77,7 +81,9 @@ struct Matrix {
     widen(type, row, columns ? given : wide, width);
     for (long i = 0; i < columns.size; i++) wide[i] = given[clamp(columns.ints()[i], 0, width - 1)];
     memset(wide + width, 0, 4 * (padded - width));
-    auto reorder = loops.parts == 8 ? interleave<8> : loops.parts == 2 ? interleave<2> : interleave<1>;
+    auto reorder = loops.parts == 8   ? interleave<8>
+                   : loops.parts == 2 ? interleave<2>
+                                      : interleave<1>;
     reorder(wide, to, padded);
   }
 
@@ -160,8 +166,9 @@ void Product::add_rows(long count, long first_weight) {
   }
 }
 
-void Product::run(const Call& call, const Array& x, const long* sources, long width, Weights weights,
-                  const Array& bias, const Array& out, const long* targets, long outputs) const {
+void Product::run(const Call& call, const Array& x, const long* sources, long width,
+                  Weights weights, const Array& bias, const Array& out, const long* targets,
+                  long outputs) const {
   const bool gated = weights.gated;
   const Matrix matrix(weights.arrays, weights.settings, width);
   const Matrix up(weights.arrays + 5 * gated, weights.settings + 2 * gated, gated ? width : 0);
