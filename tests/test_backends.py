@@ -35,7 +35,11 @@ from tests.support import (
 )
 
 slow = pytest.mark.slow
-DENSE, DEEPSEEK = ("qwen3-8b", "nvfp4", "fp8_e4m3"), ("deepseek-r1", "fp8", "auto")
+MODELS = [  # A shape, the weights' scheme and the cache's type.
+    ("qwen3-8b", "nvfp4", "fp8_e4m3"),
+    ("deepseek-r1", "fp8", "auto"),
+    ("deepseek-v3.2", None, "auto"),
+]
 
 # What JAX calls each device, its platform, and its compute capability.
 DEVICES = {
@@ -135,12 +139,9 @@ def abstract_steps(kernels, shape, scheme, kv_cache_dtype):
 @pytest.mark.parametrize(
     ("model", "names"),
     [
-        (DENSE, ["v5e"]),
-        (DENSE, ["gfx942", "gfx950"]),
-        pytest.param(DENSE, ["sm_80", "sm_100"], marks=slow),
-        pytest.param(DEEPSEEK, ["v5e"], marks=slow),
-        pytest.param(DEEPSEEK, ["gfx942", "gfx950"], marks=slow),
-        pytest.param(DEEPSEEK, ["sm_80", "sm_100"], marks=slow),
+        pytest.param(model, names, marks=[slow] * (model != MODELS[0] or "sm_80" in names))
+        for model in MODELS
+        for names in (["v5e"], ["gfx942", "gfx950"], ["sm_80", "sm_100"])
     ],
     ids=lambda words: words[0],
 )
@@ -161,12 +162,13 @@ def test_steps_lower(model, names, monkeypatch):
     )
     with pretending(names[0]):
         traced = jax.jit(steps).trace(*args)
+    expected = {"product"} if model[0] == "deepseek-v3.2" else {"product", "attend"}
     for name in names:
         modules.clear()
         with pretending(name):
             text = traced.lower(lowering_platforms=(DEVICES[name][1],)).as_text()
         pattern = r'tpu_custom_call.*kernel_name = "(\w+)"' if on_tpu else r"tt.func public @(\w+)"
-        assert set(re.findall(pattern, "".join(modules) or text)) == {"product", "attend"}
+        assert set(re.findall(pattern, "".join(modules) or text)) == expected
         assert not any("f8E" in module for module in modules)  # Not every card has e4m3fn.
 
 
@@ -194,19 +196,6 @@ def test_an_engine_runs_on_the_interpreted_kernels(name, source, options, tmp_pa
         results = engine.generate(prompts, params)
     assert_same_output(engine, results, expected)
     assert results[0].accept_length > 2
-
-
-@slow
-@pytest.mark.parametrize("source", ["qwen3", "deepseek_v32"])
-def test_the_references_read_a_pool_as_wide_as_a_tpu_makes_it(source, monkeypatch):
-    monkeypatch.setitem(paged._LANES, "cpu", 128)
-    recorded = np.load(FIXTURES / f"{source}.npz")
-    options = {"kernels": "reference", "speculative_algorithm": "NONE", "max_running_requests": 1}
-    with tiny_engine(FIXTURES / source, **options) as engine:
-        assert {x.shape[5] for x in jax.tree.leaves(engine.model.new_pool(1, 1))} == {128}
-        params = SamplingParams(max_new_tokens=8, temperature=0, ignore_eos=True)
-        (result,) = engine.generate([recorded["prompt"].tolist()], params)
-    assert result.token_ids == recorded["greedy"][:8].tolist()
 
 
 @pytest.mark.gpu("any")

@@ -86,6 +86,26 @@ def test_an_fp8_pool_is_read_as_e4m3fn_and_never_as_e4m3fnuz(tiled):
     np.testing.assert_array_equal(2 * wide(mean).ravel(), wide(codes.view(jnp.float8_e4m3fn)))
 
 
+@pytest.mark.slow
+def test_the_references_read_a_pool_whose_rows_are_padded_as_on_a_tpu():
+    def padded(pool):
+        return np.pad(pool, [(0, 0)] * 5 + [(0, 64)])
+
+    kernels, grouped = pallas_kernels.REFERENCE, Case([70], 2)
+    grouped.pool = padded(grouped.pool)
+    assert_attention(kernels, grouped, tree=True)
+
+    case = test_latent.Case([70], test_latent.TREE)
+    keys, past, visible = case.arguments()
+    seen = keys, dataclasses.replace(past, pool=jnp.array(padded(past.pool))), visible
+    selected = kernels.select_keys(case.q, case.weights, *seen, top_k=8)
+    np.testing.assert_array_equal(selected, case.selection(8))
+    sparse = kernels.sparse_attention(case.q, *seen, selected, **test_latent.SIZES)
+    assert error(sparse, case.attention(np.array(selected))) < BF16_ERROR
+    dense = kernels.latent_attention(case.q, *seen, **test_latent.SIZES)
+    assert error(dense, case.attention()) < BF16_ERROR
+
+
 @on_gpu
 @pytest.mark.parametrize(("kind", "encoding", "group"), FORMATS)
 @pytest.mark.parametrize("rows", [1, 32, 300])
