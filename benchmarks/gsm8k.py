@@ -49,7 +49,7 @@ def by_transformers(args: argparse.Namespace, name: str, exam: Exam, stamp: dict
     journal = Journal(args.output / f"transformers, {name}.jsonl", stamp, restart=False)
     if missing := journal.missing("transformers", count):
         job = {
-            "model": str(locate(args.model_path)),
+            "model": str(locate(args.model_path, weights=True)),
             "prompts": [exam.prompt(index) for index in missing],
             "stop": params.stop,
             "max_new_tokens": params.max_new_tokens,

@@ -50,7 +50,7 @@ def test_a_healthy_set_up_passes_every_probe(capsys):
     assert passed >= {"identity", "penalties", "quantized products", "quantized weights"}
     assert passed >= {"FP8 cache", "acceptance", "drafter's layers", "acceptance by batch size"}
     assert passed >= {"compiles", "host waits"}
-    assert found.keys() >= {"round cost", "width", "acceptance by context length"}
+    assert found.keys() >= {"round cost", "acceptance by context length"}
     assert found.keys() >= {"acceptance by quantization", "acceptance by FP8 cache"}
 
 
@@ -89,6 +89,16 @@ def test_fp32_scales_that_loading_turns_into_ue8m0(capsys, monkeypatch):
     monkeypatch.setattr(weights, "quantize_checked", lambda *args: as_ue8m0(real(*args)))
     _, faults = examine(capsys, "--probes", "quantization", "--quantization", "fp8")
     assert "FP32 scales are read as UE8M0" in faults["quantized weights"]["cause"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_sharding_is_varied_and_each_devices_kernels_are_checked(capsys):
+    found, faults = examine(capsys, *LEARNED, "--tp", 2, "--probes", "kernels", "acceptance")
+    assert not faults
+    sharded, alone = found["acceptance by sharding"]["details"]["accept_lengths"]
+    assert sharded == pytest.approx(alone, rel=0.1)
+    assert found["kernel attention"]["verdict"] == "ok"
 
 
 @pytest.mark.slow

@@ -103,7 +103,8 @@ def _change(
     summary = sentence.format(f"{worse.accept_length:.2f}", f"{better.accept_length:.2f}")
     details = {"accept_lengths": [worse.accept_length, better.accept_length]}
     if not worse.falls_short(better, 0.8, 2.5):
-        return Finding(check, "ok", summary, details=details)
+        chance = ", which may be chance" * worse.falls_short(better, 0.8, 0)
+        return Finding(check, "ok", summary + chance, details=details)
     collapsed = may_fail and worse.falls_short(better, 0.5, 4)
     return Finding(check, "fault" if collapsed else "warning", summary, cause, advice, details)
 

@@ -81,16 +81,19 @@ def _lines(found: Finding) -> Iterator[str]:
 
 
 def measure(args: argparse.Namespace) -> Report:
+    findings = []
     with contextlib.closing(Setup(args)) as setup, _quietly():
-        chosen = [name for name in _PROBES if name in (args.probes or _PROBES)]
-        findings = [(name, found) for name in chosen for found in _findings(name, setup)]
+        for name in filter((args.probes or _PROBES).__contains__, _PROBES):
+            for found in _findings(name, setup):
+                findings.append((name, found))
+                if not args.json:  # At once, since the rest may take minutes.
+                    print(*_lines(found), sep="\n", flush=True)
         facts = engine_facts(setup.engine)
         if args.profile:
             with profile.traced(args, setup.engine):
                 setup.sample(setup.engine)
     faults, warnings = (sum(x.verdict == v for _, x in findings) for v in ("fault", "warning"))
-    notes = [line for _, found in findings for line in _lines(found)]
-    notes.append(f"\nFaults: {faults}. Warnings: {warnings}.")
+    notes = [f"\nFaults: {faults}. Warnings: {warnings}."]
     notes.append(
         "Set-up: {drafter} with {nodes} nodes, {dtype}, {kernels} kernels.".format(**facts)
     )

@@ -47,6 +47,10 @@ def probe(setup: Setup) -> Iterator[Finding]:
         f"and brings {length:.2f} tokens, so one request runs {gain:.2f} times as fast"
     )
     details = {"plain_ms": 1e3 / plain, "break_even": length / gain, "speed_up": gain}
+    if length / gain < 1 / _WORTH_CHANGING:
+        cause = "the timings are unsteady, since a round does all that a plain step does"
+        yield Finding("round cost", "warning", summary, cause, "an idle machine", details)
+        return
     if gain >= 1:
         yield Finding("round cost", "ok", summary, details=details)
     else:
