@@ -94,10 +94,11 @@ def test_fp32_scales_that_loading_turns_into_ue8m0(capsys, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_sharding_is_varied_and_each_devices_kernels_are_checked(capsys):
-    found, faults = examine(capsys, *LEARNED, "--tp", 2, "--probes", "kernels", "acceptance")
+    flags = "--speculative-draft-model-path", TINY, "--speculative-num-steps", 1, "--tp", 2
+    found, faults = examine(capsys, *flags, "--probes", "kernels", "acceptance")
     assert not faults
-    sharded, alone = found["acceptance by sharding"]["details"]["accept_lengths"]
-    assert sharded == pytest.approx(alone, rel=0.1)
+    lengths = found["acceptance by sharding"]["details"]["accept_lengths"]
+    assert lengths == pytest.approx([2, 2], abs=0.1)  # The model drafts for itself.
     assert found["kernel attention"]["verdict"] == "ok"
 
 
