@@ -217,5 +217,5 @@ def launch(
             # Only a lone warpgroup may use this for sums across its warps.
             reduction_scratch_bytes=0 if several else 2048,
         ),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=several) if interpret else None,
     )

@@ -4,8 +4,9 @@ A row that fits in shared memory is searched for the threshold that k entries re
 first cut down to its k best groups of 8, by their maxima: any other entry has k that beat it.
 """
 
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
@@ -23,11 +24,17 @@ CHUNK = 64 * 64  # Rows are a multiple of this long.
 _GROUP = 8
 _GROUPS_A_STEP = CHUNK // _GROUP
 _FITS = _GROUP * MAX_TOP_K
+_TWO_OCTAVES = 2 << 23  # In the bits of a float32.
 _GROUP_A_THREAD = plgpu.Layout.TILED(
     plgpu.Tiling(((128, _GROUP), (32, _GROUP), (4,))),
     warp_dims=(-5,),
     lane_dims=(-3,),
     vector_dim=-1,
+)
+# Reads swizzled rows 16 bytes at a time, which the usual layout can't.
+_STRIP = 16, 32
+_IN_STRIPS = plgpu.Layout.TILED(
+    plgpu.Tiling((_STRIP, (4, 32), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
 type _Test = Callable[[jax.Array, jax.Array], jax.Array]  # Of entries and their columns.
@@ -62,29 +69,36 @@ def _maxima(values: jax.Array, ends: jax.Array, interpret: bool) -> jax.Array:
     )(values.reshape(rows, groups, _GROUP), ends)
 
 
-def _bisect(
-    count: Callable[[jax.Array], jax.Array], k: int, low: int, high: int, at_low: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """A point where a falling `count` is k, or else the last above k, and the count there.
+class _Bracket(NamedTuple):
+    """Two points, and the values there of a count that falls."""
 
-    If it is below k from the start, that is `low`. At `high` it must be below k.
-    """
-    type State = tuple[jax.Array, jax.Array, jax.Array]
+    low: Any
+    high: Any
+    at_low: Any
+    at_high: Any  # Below k.
+    trials: Any = 0
 
-    def halve(state: State) -> State:
-        low, high, at_low = state
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        found = count(middle)
-        enough = found >= k
-        return (
-            jnp.where(enough, middle, low),
-            jnp.where(enough, high, middle),
-            jnp.where(enough, found, at_low),
-        )
 
-    start = jnp.int32(low), jnp.int32(high), at_low
-    point, _, found = jax.lax.while_loop(lambda s: (s[2] > k) & (s[0] + 1 < s[1]), halve, start)
-    return point, found
+def _narrow(count: Callable[[jax.Array], jax.Array], k: int, bracket: _Bracket) -> _Bracket:
+    """Raises `low` until the count there is k or less, or it is the last point above k."""
+
+    def trial(b: _Bracket) -> _Bracket:
+        # Any point between them gives the same answer. On a float's bits these need half as many
+        # trials as halving does: first a quarter of the largest, and then mostly the secant.
+        point = (b.low >> 1) + (b.high >> 1) + (b.low & b.high & 1)
+        close = (b.high >> 2) - (b.low >> 2) <= _TWO_OCTAVES // 2
+        share = (b.at_low - k).astype(jnp.float32) / (b.at_low - b.at_high).astype(jnp.float32)
+        secant = b.low + (share * (b.high - b.low).astype(jnp.float32)).astype(jnp.int32)
+        secant = jnp.clip(secant, b.low + 1, b.high - 1)
+        point = jnp.where(close & (jax.lax.rem(b.trials, 3) > 0), secant, point)
+        point = jnp.where(~close & (b.trials == 0), b.high - _TWO_OCTAVES, point)
+        found = count(point)
+        raised, lowered = (point, b.high, found, b.at_high), (b.low, point, b.at_low, found)
+        kept = (jnp.where(found >= k, x, y) for x, y in zip(raised, lowered, strict=True))
+        return _Bracket(*kept)._replace(trials=b.trials + 1)
+
+    start = _Bracket(*map(jnp.int32, bracket))
+    return jax.lax.while_loop(lambda b: (b.at_low > k) & (b.low + 1 < b.high), trial, start)
 
 
 def _scatter(out: Ref, places: jax.Array, values: jax.Array, interpret: bool) -> None:
@@ -109,16 +123,26 @@ def _search(values: jax.Array, ends: jax.Array, k: int, interpret: bool) -> jax.
         end = ends_ref[row]
         chunks = jnp.maximum(jax.lax.div(end + CHUNK - 1, CHUNK), 1)
 
-        def entries(chunk: jax.Array) -> tuple[jax.Array, jax.Array]:
-            down, across = _iotas(_SQUARE)
-            return plgpu.load(held.at[chunk], layout=MATRIX), chunk * CHUNK + down * 64 + across
+        def entries(chunk: jax.Array, layout: Any = MATRIX) -> tuple[jax.Array, jax.Array]:
+            down, across = _iotas(_SQUARE, layout)
+            return plgpu.load(held.at[chunk], layout=layout), chunk * CHUNK + down * 64 + across
+
+        def fold(add: Callable[..., jax.Array], start: int) -> jax.Array:
+            """add(state, entries, columns) over every strip."""
+
+            def add_chunk(chunk: jax.Array, state: jax.Array) -> jax.Array:
+                both = entries(chunk, _IN_STRIPS)
+                for down, across in itertools.product(*(range(0, 64, n) for n in _STRIP)):
+                    strip = slice(down, down + _STRIP[0]), slice(across, across + _STRIP[1])
+                    state = add(state, *(x[strip] for x in both))
+                return state
+
+            state = plgpu.layout_cast(jnp.full(_STRIP, start, jnp.int32), _IN_STRIPS)
+            return jax.lax.fori_loop(0, chunks, add_chunk, state)
 
         def count(test: _Test) -> jax.Array:
-            def add(chunk: jax.Array, sums: jax.Array) -> jax.Array:
-                return jnp.where(test(*entries(chunk)), sums + 1, sums)
-
-            zeros = plgpu.layout_cast(jnp.zeros(_SQUARE, jnp.int32), MATRIX)
-            return jax.lax.fori_loop(0, chunks, add, zeros).sum(axis=1).sum()
+            counts = fold(lambda n, *strip: n + test(*strip).astype(jnp.int32), 0)
+            return counts.sum(axis=1).sum()
 
         def reaching(threshold: jax.Array | int) -> jax.Array:
             return count(lambda x, _: x >= threshold)
@@ -136,18 +160,20 @@ def _search(values: jax.Array, ends: jax.Array, k: int, interpret: bool) -> jax.
         last, columns = entries(chunks - 1)
         held[chunks - 1] = jnp.where(columns < end, last, HIDDEN)
 
-        threshold, found = _bisect(reaching, k, HIDDEN + 1, 2**31 - 1, reaching(HIDDEN + 1))
+        largest = fold(lambda most, x, _: jnp.maximum(most, x), HIDDEN).max(axis=1).max()
+        edge = _narrow(reaching, k, _Bracket(HIDDEN + 1, largest + 1, reaching(HIDDEN + 1), 0))
 
         def without_ties_in_last(n: jax.Array) -> _Test:
             kept = most * CHUNK - n
-            return lambda x, column: (x > threshold) | (x == threshold) & (column < kept)
+            return lambda x, column: (x > edge.low) | (x == edge.low) & (column < kept)
 
-        cut, found = _bisect(lambda n: count(without_ties_in_last(n)), k, 0, most * CHUNK, found)
-        count_ref[row] = found
+        ties = edge._replace(low=0, high=most * CHUNK, trials=0)
+        ties = _narrow(lambda n: count(without_ties_in_last(n)), k, ties)
+        count_ref[row] = ties.at_low
 
         def write(chunk: jax.Array, written: jax.Array) -> jax.Array:
             x, columns = entries(chunk)
-            taken = without_ties_in_last(cut)(x, columns)
+            taken = without_ties_in_last(ties.low)(x, columns)
             taken_smem[...] = ones(taken)
             plgpu.commit_smem()
             # Products with triangles of ones count what is taken to the left, and above.
