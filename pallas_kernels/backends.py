@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from pallas_kernels.attention.inputs import hopper_obstacle
 from pallas_kernels.attention.tiled import Attention
 from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.latent import reference as latent_reference
+from pallas_kernels.latent import sizes
 from pallas_kernels.matmul import reference as matmul_reference
 from pallas_kernels.matmul.tiled import Products
 from pallas_kernels.norm import reference as norm_reference
@@ -127,7 +128,7 @@ def tpu(interpret: bool = False) -> Kernels:
     return _tiled("tpu", matmul, attention, interpret)
 
 
-def _triton_obstacle(device: Any, dtype: DTypeLike, *_: int) -> str | None:
+def _triton_obstacle(device: Any, dtype: DTypeLike, *_: Any) -> str | None:
     architecture = getattr(device, "compute_capability", "0")
     amd = architecture.startswith("gfx")
     if not (architecture.startswith(_AMD_MATRIX_CORES) if amd else float(architecture) >= 8):
@@ -143,7 +144,7 @@ def _triton_obstacle(device: Any, dtype: DTypeLike, *_: int) -> str | None:
     return None
 
 
-def _tpu_obstacle(device: Any, dtype: DTypeLike, *_: int) -> str | None:
+def _tpu_obstacle(device: Any, dtype: DTypeLike, *_: Any) -> str | None:
     if device.platform != "tpu" or device.device_kind in ("TPU v2", "TPU v3"):
         return f"the device is {device.device_kind}, not a TPU from v4 on"
     if jnp.dtype(dtype) != jnp.bfloat16:
@@ -151,12 +152,14 @@ def _tpu_obstacle(device: Any, dtype: DTypeLike, *_: int) -> str | None:
     return None
 
 
-def _hopper_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
+def _hopper_obstacle(
+    device: Any, dtype: DTypeLike, head_dim: int, page_size: int, latent: Mapping[str, int]
+) -> str | None:
     if getattr(device, "compute_capability", None) != "9.0":
         return f"the device is {device.device_kind}, not an H100 or H200"
     if jnp.dtype(dtype).itemsize != 2:
         return f"they take bfloat16 or float16, not {jnp.dtype(dtype).name}"
-    return hopper_obstacle(head_dim, page_size)
+    return hopper_obstacle(head_dim, page_size) or sizes.hopper_obstacle(**latent)
 
 
 @functools.cache
@@ -169,7 +172,7 @@ def cpu(instructions: str | None = None) -> Kernels:
     )
 
 
-def _cpu_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
+def _cpu_obstacle(device: Any, *_: Any) -> str | None:
     from pallas_kernels.native.call import obstacle
 
     if device.platform != "cpu":
@@ -180,8 +183,8 @@ def _cpu_obstacle(device: Any, dtype: DTypeLike, head_dim: int, page_size: int) 
 @dataclasses.dataclass(frozen=True)
 class _Backend:
     platform: str  # Where "auto" tries it.
-    # Takes the device, the type, the head size and the page size to why it can't run, or None.
-    obstacle: Callable[[Any, DTypeLike, int, int], str | None]
+    # Takes what `select` does after the name, to why it can't run, or None.
+    obstacle: Callable[[Any, DTypeLike, int, int, Mapping[str, int]], str | None]
     kernels: Callable[[], Kernels]
 
 
@@ -196,14 +199,24 @@ _TUNED = {
 BACKENDS = ("auto", *_TUNED, "reference")
 
 
-def select(name: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Kernels:
-    """The kernels called `name`. Only "auto" falls back to others, and it says why."""
+def select(
+    name: str,
+    device: Any,
+    dtype: DTypeLike,
+    head_dim: int,
+    page_size: int,
+    latent: Mapping[str, int] | None = None,
+) -> Kernels:
+    """The kernels called `name`. Only "auto" falls back to others, and it says why.
+
+    `latent` has the sizes of any latent attention, as `latent.sizes.hopper_obstacle` names them.
+    """
     if name not in BACKENDS:
         raise UnsupportedError(f"{name!r} is not one of {', '.join(BACKENDS)}")
     reasons, kernels = [], REFERENCE
     for candidate, backend in _TUNED.items():
         if name == candidate or (name == "auto" and backend.platform == device.platform):
-            obstacle = backend.obstacle(device, dtype, head_dim, page_size)
+            obstacle = backend.obstacle(device, dtype, head_dim, page_size, latent or {})
             if obstacle is None:
                 kernels = backend.kernels()
                 break

@@ -18,6 +18,7 @@ from pallas_kernels import UnsupportedError, backends, select
 from specjax import CacheLayout, Engine, NgramDrafter, SamplingParams, propose, verify
 from specjax.layers import paged
 from specjax.loading.blanks import blanks_of
+from specjax.loading.config import read_config
 from specjax.loading.model import empty_model
 from specjax.loading.quantize import quantize
 from specjax.loading.source import locate
@@ -86,6 +87,14 @@ def test_auto_says_why_it_passes_over_a_back_end(name, dtype, head_dim, chosen, 
     with pretending(name) as device, caplog.at_level(logging.WARNING):
         assert select("auto", device, dtype, head_dim, 64).name == chosen
     assert reason in caplog.text if reason else not caplog.text
+
+
+def test_latent_sizes_that_hopper_lacks_are_passed_on(caplog):
+    latent = read_config(locate("deepseek-v3.2", weights=False), {}, None).latent.kernel_sizes
+    with pretending("sm_90") as device:
+        assert select("auto", device, "bfloat16", 64, 64, latent).name == "hopper"
+        assert select("auto", device, "bfloat16", 64, 64, latent | {"top_k": 8192}).name == "triton"
+    assert "select up to 4096 keys" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["triton", "tpu"])

@@ -12,13 +12,14 @@ import pallas_kernels
 from specjax import CacheLayout, EngineOptions, InputError, load_model, propose, verify
 from specjax.cli import main
 from specjax.engine.dry_run import abstract_models, dry_run
+from specjax.engine.memory import plan_memory
 from specjax.layers.paged import pool_spec
 from specjax.loading import room, tensors
 from specjax.loading.drafter import build_drafter
 from specjax.loading.mesh import abstract_mesh
 from specjax.loading.source import locate
 from specjax.step.cache import Batch, new_cache
-from tests.support import FIXTURES, copy_of
+from tests.support import FIXTURES, copy_of, on_core, tiny_engine
 
 FOUR_LAYERS = ["--json-model-override-args", '{"num_hidden_layers": 4}']
 
@@ -44,7 +45,7 @@ def test_a_dry_run_prints_what_fits_or_what_would(capsys):
     tokens = int(rows["Tokens that fit"].replace(",", ""))
     assert tokens * 4 * 576 / 1e9 == pytest.approx(float(rows["KV cache"]), abs=0.06)
     for flags, message in (
-        (["--device-memory", "16"], r"needs 17\.\d GB of weights .* would fit with tp_size 2"),
+        (["--device-memory", "20"], r"needs 17\.\d GB of weights .* would fit with tp_size 2"),
         (["--device-memory", "lots"], "'lots' is not a size"),
         ([], "device_memory: is needed"),
     ):
@@ -108,3 +109,22 @@ def test_full_rounds_lower_for_eight_gpus_and_exchange_only_activations(
         ("all_reduce", "3x2x4xi32"): 1,  # The tree.
         ("all_reduce", "1x2x4xi32"): 1,  # The chosen tokens.
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_deepseeks_largest_steps_fit_in_the_memory_kept_for_them(kernels):
+    sizes = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "hidden_size": 128}
+    sizes |= {"intermediate_size": 128, "moe_intermediate_size": 64, "n_routed_experts": 64}
+    sizes |= {"vocab_size": 512, "num_attention_heads": 16, "q_lora_rank": 64, "index_topk": 256}
+    options = {"context_length": 2048, "max_running_requests": 8, "chunked_prefill_size": 128}
+    options |= {"load_format": "dummy", "json_model_override_args": sizes, "kernels": kernels}
+    with tiny_engine("deepseek-v3.2", **options) as engine:
+
+        def temporaries(core):
+            shapes = [core.scheduler.round_shapes[-1], core.scheduler.prefill_shapes[-1]]
+            core.runner.prepare(shapes)
+            return [core.runner.executables[x].memory_analysis().temp_size_in_bytes for x in shapes]
+
+        kept = plan_memory(engine.options, engine.model, engine.drafter).workspace
+        assert max(on_core(engine, temporaries)) <= kept

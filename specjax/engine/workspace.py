@@ -25,21 +25,29 @@ def _decoder(model: Decoder, layout: CacheLayout, nodes: int, chunk: int) -> int
     )
     row = 3 * kv + 4 * ((8 + 2 * (devices > 1)) * config.width + inner)
     vocab = 4 * config.vocab_size
-    # Partial results for up to 112 splits and the tail; or scores, and a step's keys in float32.
-    round_attention = 113 * 4 * head_dim * (2 * nodes * heads + 8 * kv_heads)
-    prefill_attention, span = 0, max(128, layout.page_size)
-    if not model.kernels.row_invariant:
+    round_attention = prefill_attention = once = 0
+    span, rows = max(128, layout.page_size), max(chunk, layout.slots * nodes)
+    indexer = config.latent.indexer if config.latent else None
+    if indexer:
+        row += 4 * (4 * indexer.heads * indexer.head_dim + 8 * indexer.top_k)
+    if not model.kernels.row_invariant:  # Scores, and a step's keys in float32.
         keys = 4 * 4 * span * 2 * kv_heads * head_dim
         round_attention = keys + 4 * 4 * heads * nodes * span
         prefill_attention = 16 * keys + 4 * 4 * heads * chunk * max(chunk, span)
-    if config.latent and (indexer := config.latent.indexer):
-        candidates = 2 * max(indexer.top_k, span, chunk)
-        row += 4 * (4 * indexer.heads * indexer.head_dim + 8 * candidates + 3 * span * head_dim)
-        round_attention += 4 * candidates * indexer.head_dim
+        if indexer:
+            candidates = 2 * max(indexer.top_k, span, chunk)
+            row += 4 * (8 * candidates + 3 * span * head_dim)
+            round_attention += 4 * candidates * indexer.head_dim
+    elif config.latent:  # Partial results until tiles of 64 rows fill the card; a turn's scores.
+        parts = 54 + layout.context_length // 4096
+        once = min(132 * 64, rows * heads + 64 * layout.slots) * parts * 4 * head_dim
+        once += 2 * min(384 * _MIB, 4 * rows * layout.context_length) if indexer else 0
+    else:  # Partial results for up to 112 splits and the tail.
+        round_attention = 113 * 4 * head_dim * (2 * nodes * heads + 8 * kv_heads)
     per_slot = nodes * (row + 12 * vocab) + round_attention + 4 * vocab + 32 * layout.context_length
     prefill = chunk * row + prefill_attention + min(layout.slots, 16) * 12 * vocab
     exchanged = 64 * 4 * config.width * devices
-    return max(layout.slots * per_slot, prefill, TILE * 4 * vocab) + exchanged + _MIB
+    return max(layout.slots * per_slot, prefill, TILE * 4 * vocab) + once + exchanged + _MIB
 
 
 def _mixture(model: Decoder) -> int:

@@ -46,6 +46,13 @@ class LatentConfig:
     interleaved: bool = True  # RoPE pairs neighbours, not halves.
     indexer: IndexerConfig | None = None
 
+    @property
+    def kernel_sizes(self) -> dict[str, int]:
+        sizes = {"width": self.rank + self.rope_dim, "value_width": self.rank}
+        if x := self.indexer:
+            sizes |= {"index_heads": x.heads, "index_width": x.head_dim, "top_k": x.top_k}
+        return sizes
+
 
 def _rotate(x: jax.Array, cos_sin: _CosSin, interleaved: bool) -> jax.Array:
     """[batch, tokens, heads, rope_dim] -> float32, with the pairs in halves either way."""

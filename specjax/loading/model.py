@@ -64,7 +64,12 @@ def empty_model(
     likely = "bfloat16" if dtype == "auto" else dtype
     if isinstance(kernels, str):
         try:
-            kernels = pallas_kernels.select(kernels, device, likely, config.head_dim, page_size)
+            sizes = (
+                config.head_dim,
+                page_size,
+                config.latent.kernel_sizes if config.latent else None,
+            )
+            kernels = pallas_kernels.select(kernels, device, likely, *sizes)
         except pallas_kernels.UnsupportedError as error:
             raise InputError("kernels", str(error)) from error
     if dtype == "auto":  # Only float32 keeps XLA's CPU rounding too small to change tokens.
