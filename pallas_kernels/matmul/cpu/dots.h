@@ -1,4 +1,4 @@
-// The innermost loop of a product: four rows of weights against a few rows of inputs.
+// The innermost loop of a product: eight rows of weights against a few rows of inputs.
 //
 // Weights are read where they lie, one step of BYTES at a time, and widened in registers to PARTS
 // vectors. Lane j of part p is the step's column j * PARTS + p, and inputs are staged to match.
@@ -7,7 +7,7 @@
 
 #include "native/numbers.h"
 
-constexpr int TILE = 4, MOST_ROWS = 6;
+constexpr int TILE = 8, MOST_ROWS = 6;
 
 // Where a step finds its scales: lane j has the scale of group first + offsets[j].
 struct StepGroups {
@@ -28,34 +28,46 @@ struct Tile {
   }
 };
 
-// Asks for the weights that come next, a little in every step, so that memory is never idle.
+// Asks for the next `span` bytes of weights, a little in every step, so that memory is never idle.
+// It goes along several parts of them at once, which memory serves faster than one.
 struct Prefetch {
   const char* next;
+  long span;
   long pace;  // Bytes to advance for each cache line that is used.
 };
 
+INLINE const char* fetching_ahead(const char* p) {
+  __builtin_prefetch(p + 512);
+  return p;
+}
+
 struct Float32 {
+  static constexpr bool SCALED = false;
   static constexpr int BYTES = 4 * LANES, PARTS = 1;
   Floats values;
-  INLINE void read(const char* p, const Tile&, int, long) { values = load(p); }
+  INLINE void read(const char* p, const Tile&, int, long) { values = load(fetching_ahead(p)); }
   INLINE Floats part(int) { return values; }
 };
 
 struct Float16 : Float32 {
   static constexpr int BYTES = 2 * LANES;
-  INLINE void read(const char* p, const Tile&, int, long) { values = from_half(load<Shorts>(p)); }
+  INLINE void read(const char* p, const Tile&, int, long) {
+    values = from_half(load<Shorts>(fetching_ahead(p)));
+  }
 };
 
 struct Bfloat16 {
+  static constexpr bool SCALED = false;
   static constexpr int BYTES = 4 * LANES, PARTS = 2;
   const char* pairs;
-  INLINE void read(const char* p, const Tile&, int, long) { pairs = p; }
+  INLINE void read(const char* p, const Tile&, int, long) { pairs = fetching_ahead(p); }
   INLINE Floats part(int p) {
     return (Floats)(p ? load<Words>(pairs) & 0xffff0000 : load<Words>(pairs) << 16);
   }
 };
 
 struct Fp8 : Float32 {  // Its sums come out 256 times too small.
+  static constexpr bool SCALED = true;
   static constexpr int BYTES = LANES;
   INLINE void read(const char* p, const Tile& tile, int row, long step) {
     values = small_e4m3(p) * tile.scales[row * tile.scale_stride + tile.groups[step].first];
@@ -63,6 +75,7 @@ struct Fp8 : Float32 {  // Its sums come out 256 times too small.
 };
 
 struct Fp4 {
+  static constexpr bool SCALED = true;
   static constexpr int BYTES = 4 * LANES, PARTS = 8;
   Words codes;
   Floats scale;
@@ -87,13 +100,15 @@ struct Int4 : Fp4 {
 
 // Adds the tile's products with x [ROWS, x_stride] to sums [ROWS, sum_stride].
 template <class Format, int ROWS>
-void dots(const Tile& tile, const float* x, long x_stride, float* sums, long sum_stride,
+void dots(const Tile& given, const float* x, long x_stride, float* sums, long sum_stride,
           Prefetch& prefetch) {
-  // With few registers, the tile's halves take turns.
-  constexpr int AT_ONCE = TILE * ROWS + 6 <= REGISTERS ? TILE : TILE / 2;
+  const Tile tile = given;  // A copy, which `reload` leaves in registers.
+  // The tile's halves or quarters take turns, unless all of it fits in the registers.
+  constexpr int ROOM = (REGISTERS - 2) / (ROWS + 1);
+  constexpr int AT_ONCE = ROOM >= 8 && !Format::SCALED ? 8 : ROOM >= 4 ? 4 : 2;
   constexpr int BYTES = AT_ONCE * Format::BYTES, LINES = ceil_div(BYTES, 64);
   const char* ahead = prefetch.next;
-  const long pace = prefetch.pace * BYTES / (64 * LINES);
+  const long pace = prefetch.pace * BYTES / (64 * LINES), gap = prefetch.span / LINES;
   Floats totals[ROWS][TILE];
 
   for (int first = 0; first < TILE; first += AT_ONCE) {
@@ -105,7 +120,8 @@ void dots(const Tile& tile, const float* x, long x_stride, float* sums, long sum
 
     const float* inputs = x;
     for (long step = 0; step < tile.steps; step++) {
-      UNROLLED (i, LINES) __builtin_prefetch(ahead += pace, 0, 2);
+      UNROLLED (i, LINES) __builtin_prefetch(ahead + i * gap, 0, 2);
+      ahead += pace;
       Format readers[AT_ONCE];
       UNROLLED (w, AT_ONCE) readers[w].read(codes[w] + step * Format::BYTES, tile, first + w, step);
 #pragma GCC unroll 2
@@ -123,8 +139,10 @@ void dots(const Tile& tile, const float* x, long x_stride, float* sums, long sum
       UNROLLED (w, AT_ONCE) totals[r][first + w] = running[r][w];
   }
   prefetch.next = ahead;
-  UNROLLED (r, ROWS) {
-    Four added = sum_each(totals[r][0], totals[r][1], totals[r][2], totals[r][3]);
-    store(sums + r * sum_stride, load<Four>(sums + r * sum_stride) + added);
-  }
+  UNROLLED (r, ROWS)
+    UNROLLED (half, 2) {
+      const Floats* four = totals[r] + 4 * half;
+      float* to = sums + r * sum_stride + 4 * half;
+      store(to, load<Four>(to) + sum_each(four[0], four[1], four[2], four[3]));
+    }
 }

@@ -11,7 +11,6 @@ namespace {
 
 constexpr long CHUNK = 1024;  // Columns. A chunk of MOST_ROWS inputs stays in the first cache.
 constexpr long BLOCK = 32;    // The rows of weights in a task.
-constexpr long NEAREST_PREFETCH = 4096;
 
 enum Kind { DENSE, FP8, FP4, INT4 };
 
@@ -96,40 +95,45 @@ struct Matrix {
 
     // A last step that is cut short reads a padded copy.
     const char* start = codes.data + first * row_bytes;
-    long whole_steps = row_bytes / loops.step_bytes, chunk_steps = CHUNK / step_columns;
+    const long whole_steps = row_bytes / loops.step_bytes, chunk_steps = CHUNK / step_columns;
     char ends[BLOCK][sizeof(Words)];
+    for (long w = 0; whole_steps < steps && w < count; w++) {
+      store(ends[w], Words{});
+      memcpy(ends[w], start + w * row_bytes + whole_steps * loops.step_bytes,
+             row_bytes % loops.step_bytes);
+    }
 
-    // Few rows wait for memory, and so read it in order. More must keep x in the first cache.
-    long turns = ceil_div(rows, MOST_ROWS), together = turns > 2 ? BLOCK : TILE;
+    // With one or two rows, only memory counts. The processor fetches ahead best by itself, along
+    // many far-apart runs at once. So a tile then takes every fourth row, and all of K in one go.
+    const long turns = ceil_div(rows, MOST_ROWS), tiles = ceil_div(count, TILE);
+    const bool spread = kind == DENSE && rows <= 2 && count == BLOCK;
+    const long spacing = spread ? tiles : 1, together = spread ? 1 : tiles;
+    Prefetch prefetch{start + count * row_bytes, count * row_bytes, ceil_div(64, turns)};
+    if (spread) prefetch = {start, 0, 0};
+
     memset(sums, 0, 4 * rows * BLOCK);
-    for (long begin = 0; begin < count; begin += together) {
-      long end = least(begin + together, count);
-      long distance = most(together * row_bytes, NEAREST_PREFETCH);
-      Prefetch prefetch{start + begin * row_bytes + distance - 64, ceil_div(64, turns)};
+    for (long begin = 0; begin < tiles; begin += together) {
       for (long step = 0, length; step < steps; step += length) {
-        bool cut = step == whole_steps;
+        const bool cut = step == whole_steps;
+        const char* from = cut ? ends[0] : start + step * loops.step_bytes;
+        const long stride = cut ? sizeof ends[0] : row_bytes;
         length = cut ? 1 : least(chunk_steps, whole_steps - step);
-        const char* from = start + step * loops.step_bytes;
-        for (long w = begin; cut && w < end; w++) {
-          store(ends[w], Words{});
-          memcpy(ends[w], from + w * row_bytes, row_bytes % loops.step_bytes);
-        }
         for (long turn = turns, row = 0, some; turn > 0; turn--, row += some) {
           some = turn == 1 ? rows - row : ceil_div(rows - row, turn);
-          for (long w = begin; w < end; w += TILE) {
-            Tile tile{cut ? ends[w] : from + w * row_bytes,
-                      cut ? (long)sizeof(Words) : row_bytes,
-                      end - w,
-                      length,
-                      step_groups + step,
-                      wide_scales + w * groups,
-                      shifts + w * groups,
-                      groups};
+          for (long t = begin; t < begin + together; t++) {
+            const long w = spread ? t : t * TILE;
+            Tile tile{from + w * stride,  spacing * stride,         count - w,           length,
+                      step_groups + step, wide_scales + w * groups, shifts + w * groups, groups};
             loops.by_rows[some - 1](tile, x + row * x_stride + step * step_columns, x_stride,
-                                    sums + row * BLOCK + w, BLOCK, prefetch);
+                                    sums + row * BLOCK + t * TILE, BLOCK, prefetch);
           }
         }
       }
+    }
+    for (float* row = sums; spread && row < sums + rows * BLOCK; row += BLOCK) {
+      float by_tile[BLOCK / TILE][TILE];
+      memcpy(by_tile, row, sizeof by_tile);
+      for (long w = 0; w < BLOCK; w++) row[w] = by_tile[w % (BLOCK / TILE)][w / (BLOCK / TILE)];
     }
     if (kind == FP8 || gains) apply_gains(first, count, rows, sums);
   }
