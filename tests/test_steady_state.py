@@ -6,10 +6,10 @@ Every model and drafter has a line in `SETUPS`.
 import re
 
 import jax
-import numpy as np
 import pytest
 
 from specjax import SamplingParams
+from specjax.eval.doctor.steady import watched
 from tests.support import FIXTURES, TINY, VOCAB, on_core, random_prompt, tiny_engine
 
 DRAFTERS = FIXTURES / "drafters"
@@ -112,48 +112,11 @@ def assert_lean(runner, vocab_size):
         assert not re.search(rf"\b{vocab_size}\].* sort\(", text)
 
 
-class Sealed:
-    """A device value that only executables can open, and that notes when the host waits for it."""
-
-    def __init__(self, value, step, waits):
-        self.value, self._step, self._waits = value, step, waits
-
-    def copy_to_host_async(self):
-        self.value.copy_to_host_async()
-
-    def block_until_ready(self):
-        self._waits(self._step)
-
-    def __array__(self, *_, **__):
-        self._waits(self._step)
-        return np.asarray(self.value)
-
-
-def unseal(tree):
-    return jax.tree.map(lambda x: x.value if isinstance(x, Sealed) else x, tree)
-
-
-def test_the_next_step_is_launched_before_the_last_is_read(warm_engine, monkeypatch):
-    launches, waits = [], []
-
-    def sealing(executable):
-        def launch(*args):
-            launches.append(executable)
-            note = lambda step: waits.append((step, len(launches)))  # noqa: E731
-            return jax.tree.map(lambda x: Sealed(x, len(launches), note), executable(*unseal(args)))
-
-        return launch
-
-    runner = on_core(warm_engine, lambda core: core.runner)
-    admit = runner._admit
-    monkeypatch.setattr(runner, "_admit", lambda *args: admit(*unseal(args)))
-    monkeypatch.setattr(
-        runner, "executables", {k: sealing(e) for k, e in runner.executables.items()}
-    )
-    warm_engine.generate(
-        [random_prompt(0, 40), [7]][: warm_engine.max_running_requests], EVERY_OPTION
-    )
-    on_core(warm_engine, lambda core: setattr(runner, "cache", unseal(runner.cache)))
-    assert len(launches) > 6
-    assert all(step < launched for step, launched in waits if step < len(launches))
-    assert {step for step, _ in waits} >= set(range(1, len(launches)))
+def test_the_next_step_is_launched_before_the_last_is_read(warm_engine):
+    with watched(warm_engine) as watch:
+        warm_engine.generate(
+            [random_prompt(0, 40), [7]][: warm_engine.max_running_requests], EVERY_OPTION
+        )
+    assert watch.launches > 6
+    assert watch.waits == []
+    assert watch.opened >= set(range(1, watch.launches))

@@ -82,4 +82,5 @@ def round_costs(file: str, rows: Sequence[Mapping[str, Any]]) -> None:
         ):
             axes.margins(x=0.15)
             axes.set(title=title, yticks=[], ylim=(len(rows) - 0.4, -0.6))
+        rounds.set_xlim(0, 1.05 * max(*plain, *(row["round_ms"] for row in rows)))
         rounds.set_yticks(places, ["{batch_size} x {context} tokens".format(**x) for x in rows])
