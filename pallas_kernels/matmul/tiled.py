@@ -61,7 +61,7 @@ def gated(*sums: jax.Array) -> jax.Array:
 
 
 def _in_units(weight: Quantized) -> Words:
-    """Here `words` is still one code apiece, [N, padded K], and scales are [N, groups]."""
+    """Here the arrays are only padded and regrouped: `words` are still the bytes of `codes`."""
     n, k = weight.shape
     whole_rows, padded = weight.group >= k, k + -k % UNIT
     if not whole_rows and weight.group % 16:
@@ -76,7 +76,7 @@ def _in_units(weight: Quantized) -> Words:
         kind=weight.kind,
         group=group,
         shape=weight.shape,
-        words=jnp.pad(weight.unpacked_codes(), ((0, 0), (0, padded - k))).astype(jnp.uint32),
+        words=jnp.pad(weight.codes, ((0, 0), (0, (padded - k) * weight.codes.shape[1] // k))),
         scales=None if whole_rows else regrouped(weight.scales),
         zeros=None if weight.zeros is None else regrouped(weight.zeros),
         gains=gains * weight.scales[:, 0].astype(jnp.float32) if whole_rows else gains,

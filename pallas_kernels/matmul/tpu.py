@@ -28,18 +28,18 @@ def _depth(k: int) -> int:
 
 def pack(weight: Words) -> Words:
     """Words, scales and zeros are each [tiles along K, their rows in a tile, N]. So are gains."""
-    (n, k), bits = weight.shape, 8 if weight.kind == "fp8" else 4
-    codes = weight.words.reshape(n, -1, 32 // bits)
-    words = (codes << jnp.arange(0, 32, bits, dtype=jnp.uint32)).sum(axis=2)
+    (n, k), codes = weight.shape, weight.words.T
+    steps = pl.cdiv(k, _depth(k))
+    words = sum(codes[byte::4].astype(jnp.uint32) << 8 * byte for byte in range(4))
 
     def tiled(x: Any) -> Any:
         if x is None:
             return None
-        return x.astype(_WIDER.get(x.dtype.name, x.dtype)).T.reshape(pl.cdiv(k, _depth(k)), -1, n)
+        return x.astype(_WIDER.get(x.dtype.name, x.dtype)).T.reshape(steps, -1, n)
 
     return dataclasses.replace(
         weight,
-        words=tiled(words),
+        words=jnp.reshape(words, (steps, -1, n)),
         scales=tiled(weight.scales),
         zeros=tiled(weight.zeros),
         gains=weight.gains.reshape(1, 1, n),

@@ -25,7 +25,10 @@ def pack(weight: Words) -> Words:
     in one register, as the tensor cores take them.
     """
     bits = _CODES[weight.kind][0]
-    codes = weight.words.reshape(weight.shape[0], -1, 16 // bits, UNIT * bits // 32, 2)
+    codes = weight.words.astype(jnp.uint32)
+    if bits == 4:
+        codes = jnp.stack([codes & 15, codes >> 4], axis=-1)
+    codes = codes.reshape(len(codes), -1, 16 // bits, UNIT * bits // 32, 2)
     places = jnp.arange(0, 16, bits)[:, None, None] + jnp.array([0, 16])
     words = (codes << places.astype(jnp.uint32)).sum(axis=(2, 4)).reshape(len(codes), -1)
     return dataclasses.replace(weight, words=words, scales=_packed_scales(weight), zeros=None)
@@ -38,7 +41,7 @@ def _packed_scales(weight: Words) -> jax.Array | None:
     """
     scales = weight.scales
     if weight.kind == "int4":
-        ones = jnp.ones((len(weight.words), weight.words.shape[1] // weight.group), jnp.float32)
+        ones = jnp.ones((len(weight.words), 2 * weight.words.shape[1] // weight.group), jnp.float32)
         bits = (ones if scales is None else scales.astype(jnp.float32)).view(jnp.uint32)
         return bits >> 8 << 8 | (8 if weight.zeros is None else weight.zeros.astype(jnp.uint32))
     if scales is None:
