@@ -16,6 +16,10 @@ class InputError(ValueError):
         return ": ".join(self.args)
 
 
+class TooLargeError(InputError):
+    """A model's weights don't fit on its devices."""
+
+
 class EngineError(RuntimeError):
     """The engine is closed, or its loop has failed."""
 

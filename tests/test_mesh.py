@@ -198,3 +198,9 @@ def test_replicas_share_out_requests_and_give_one_answer():
         assert engine._replicas._open == [0, 0]
     with pytest.raises(InputError, match="dp_size: needs 12 devices, and there are 8"):
         Engine(TINY, tp_size=4, dp_size=3)
+
+
+def test_a_drafter_that_does_not_divide_is_named_before_any_read(monkeypatch):
+    monkeypatch.setattr(tensors, "_read", lambda *_: pytest.fail("a weight was read"))
+    with pytest.raises(InputError, match="tp_size: in the drafter, 4 attention heads"):
+        Engine(FIXTURES / "qwen3_moe", speculative_draft_model_path=TINY, tp_size=8)

@@ -1,6 +1,7 @@
 """Full-size models, with shapes for weights: what fits, and what crosses between devices."""
 
 import collections
+import json
 import re
 
 import jax
@@ -14,10 +15,13 @@ from specjax.cli import main
 from specjax.engine.dry_run import abstract_models, dry_run
 from specjax.engine.memory import plan_memory
 from specjax.layers.paged import pool_spec
+from specjax.layers.sharding import mesh_of
 from specjax.loading import room, tensors
+from specjax.loading.config import read_config
 from specjax.loading.drafter import build_drafter
 from specjax.loading.mesh import abstract_mesh
 from specjax.loading.source import locate
+from specjax.models.decoder import new_pool
 from specjax.step.cache import Batch, new_cache
 from tests.support import FIXTURES, copy_of, on_core, tiny_engine
 
@@ -128,3 +132,27 @@ def test_deepseeks_largest_steps_fit_in_the_memory_kept_for_them(kernels):
 
         kept = plan_memory(engine.options, engine.model, engine.drafter).workspace
         assert max(on_core(engine, temporaries)) <= kept
+
+
+def test_a_dry_run_shares_out_kv_heads_and_respects_a_limit():
+    options = {"tp_size": 2, "json_model_override_args": {"num_hidden_layers": 1}}
+    found = dry_run(EngineOptions("qwen3-8b", max_total_tokens=4100, **options), 80 * 10**9)
+    assert (found.token, found.tokens) == (2 * 4 * 128 * 2, 4096)
+
+
+def test_sizing_goes_by_the_checkpoints_own_blocks(tmp_path):
+    def sized(settings):
+        config = json.loads((locate("qwen3-30b-a3b", weights=False) / "config.json").read_text())
+        config |= {"num_hidden_layers": 1, "quantization_config": settings}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return dry_run(EngineOptions(tmp_path, tp_size=8), 80 * 10**9)
+
+    assert sized({"quant_method": "fp8"}).tokens > 0  # A scale for each row, or for each tensor.
+    with pytest.raises(InputError, match="cuts a quantization block of 128"):
+        sized({"quant_method": "awq", "group_size": 128})
+
+
+def test_a_pool_is_made_on_its_own_devices():
+    config, second = read_config(FIXTURES / "qwen3", {}, None), jax.devices()[1]
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
+        assert new_pool(config, jnp.float32, mesh_of([second]), 2, 8).devices() == {second}

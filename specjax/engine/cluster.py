@@ -67,7 +67,7 @@ class Channel:
                 coordinator_bind_address=options.dist_init_addr,
             )
         except RuntimeError as error:
-            problem = f"the nodes can join only once, before any other use of JAX: {error}"
+            problem = f"joining failed; it works once, before any other use of JAX: {error}"
             raise InputError("nnodes", problem) from error
         self._store: Any = distributed.global_state.client
         self._rank, self._nodes, self._count, self._open = (
@@ -91,18 +91,28 @@ class Channel:
 
     def receive(self) -> tuple[Any, list[np.ndarray]]:
         """The next message. Its header is None once node 0 has closed."""
-        key, data = f"specjax/{self._rank}/{self._count}", None
-        while data is None:
+        message = io.BytesIO(self._take(f"specjax/{self._rank}/{self._count}"))
+        self._count += 1
+        header, count = json.loads(message.readline())
+        return header, [np.load(message, allow_pickle=False) for _ in range(count)]
+
+    def report(self, text: str) -> None:
+        """The one message that goes the other way."""
+        self._store.key_value_set_bytes(f"specjax/{self._rank}/report", text.encode())
+
+    def reports(self) -> dict[int, str]:
+        return {i: self._take(f"specjax/{i}/report").decode() for i in range(1, self._nodes)}
+
+    def _take(self, key: str) -> bytes:
+        while True:
             try:
                 data = self._store.blocking_key_value_get_bytes(key, _POLL_MILLISECONDS)
             except jax.errors.JaxRuntimeError as error:
                 if "DEADLINE_EXCEEDED" not in str(error):
-                    raise EngineError(f"node 0 is lost: {str(error).splitlines()[0]}") from error
-        self._store.key_value_delete(key)
-        self._count += 1
-        message = io.BytesIO(data)
-        header, count = json.loads(message.readline())
-        return header, [np.load(message, allow_pickle=False) for _ in range(count)]
+                    raise EngineError(f"a node is lost: {str(error).splitlines()[0]}") from error
+            else:
+                self._store.key_value_delete(key)
+                return data
 
     def close(self) -> None:
         if self._open:

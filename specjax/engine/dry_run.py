@@ -43,6 +43,7 @@ class Footprint:
     workspace: int
     token: int  # In the cache.
     page_size: int
+    most_tokens: int | None = None
 
     @property
     def cache(self) -> int:
@@ -50,7 +51,8 @@ class Footprint:
 
     @property
     def tokens(self) -> int:
-        return self.cache // (self.token * self.page_size) * self.page_size
+        tokens = min(self.cache // self.token, self.most_tokens or self.cache)
+        return tokens // self.page_size * self.page_size
 
     def __str__(self) -> str:
         rows = {
@@ -104,7 +106,9 @@ def dry_run(options: EngineOptions, device_memory: int) -> Footprint:
         slots, page = cache_bytes(model, drafter, layout)
         workspace, size = workspace_bytes(model, drafter, layout, chunk), layout.page_size
         weights = weight_bytes(model, drafter)
-        return model, Footprint(usable, weights, slots, workspace, page // size, size)
+        return model, Footprint(
+            usable, weights, slots, workspace, page // size, size, options.max_total_tokens
+        )
 
     model, found = measure(options.tp_size, options.ep_size)
     if found.tokens <= 0:

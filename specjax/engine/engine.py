@@ -12,7 +12,7 @@ from specjax.drafters import Drafter
 from specjax.engine.assembly import load, new_core
 from specjax.engine.cluster import Channel
 from specjax.engine.core import Core
-from specjax.engine.following import Leader, lead
+from specjax.engine.following import Leader, check_followers, lead
 from specjax.engine.grammar import Constraint, Grammars
 from specjax.engine.output import Delta, Output, Result
 from specjax.engine.prompts import Prompt, each_prompt, token_ids
@@ -70,7 +70,7 @@ class Engine:
         channel = lead(settings) if settings.nnodes > 1 else None
         models, tokenizer = load(settings)
         if channel:
-            channel.send(repr(models[0].config))
+            check_followers(channel, models[0])
         self._start(settings, models, tokenizer, drafter, channel)
 
     def sibling(self, *, drafter: Drafter | None = None, **changes: Any) -> "Engine":

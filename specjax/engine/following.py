@@ -12,9 +12,12 @@ import numpy as np
 from specjax.engine.assembly import load, new_core
 from specjax.engine.cluster import Channel
 from specjax.engine.runner import Preview, Program, Runner
-from specjax.errors import InputError
+from specjax.errors import EngineError, InputError
+from specjax.loading.bundled import target_fingerprint
 from specjax.loading.drafter import build_drafter
 from specjax.loading.options import EngineOptions
+from specjax.loading.room import weight_bytes
+from specjax.models.decoder import Decoder
 from specjax.scheduler.shapes import Shape
 
 logger = logging.getLogger(__name__)
@@ -43,6 +46,22 @@ def lead(options: EngineOptions) -> Channel:
     channel = Channel(options)
     channel.send(vars(options))
     return channel
+
+
+def _identity(model: Decoder) -> str:
+    return f"Loaded {model.config}, {target_fingerprint(model)}, {weight_bytes(model)}"
+
+
+def check_followers(channel: Channel, model: Decoder) -> None:
+    """Waits until the other nodes have loaded the same model."""
+    for rank, report in channel.reports().items():
+        if report != _identity(model):
+            channel.close()
+            problem = (
+                "it holds another model than node 0" if report.startswith("Loaded") else report
+            )
+            raise InputError(f"node {rank}", problem)
+    channel.send("agreed")
 
 
 class Leader(Runner):
@@ -77,10 +96,17 @@ def follow(model_path: str | os.PathLike[str], **options: Any) -> None:
         return
     kept = {name: getattr(own, name) or given[name] for name in _OWN}
     settings = EngineOptions(**given | kept | {"chat_template": None})
-    (model,), tokenizer = load(settings)
-    if (theirs := channel.receive()[0]) != repr(model.config):
-        problem = "holds another model than node 0 has" if theirs else "node 0 failed to load it"
-        raise InputError("model_path", problem)
+    try:
+        (model,), tokenizer = load(settings)
+    except InputError as error:
+        logger.error("Node %d failed, and ends once node 0 has loaded: %s", own.node_rank, error)
+        channel.report(str(error))
+        channel.receive()  # Leaving first would make JAX abort node 0 before it says why.
+        raise
+    channel.report(_identity(model))
+    if channel.receive()[0] is None:
+        raise EngineError("node 0 failed to start, and its log says why")
+    # From here on the devices talk, so every node takes the same steps.
     runner = new_core(settings, model, build_drafter(settings, model, tokenizer)).runner
     logger.info("Node %d is following node 0, with that node's options.", own.node_rank)
     while (message := channel.receive())[0] is not None:

@@ -1,4 +1,4 @@
-"""Times each kernel beside its XLA counterpart and the floor, at a model's shapes.
+"""Times each kernel beside its XLA counterpart and the floor, at a model's unsharded shapes.
 
 The floor is the larger of bytes over the read rate and operations over the product rate. XLA's
 grouped-query attention is given a contiguous cache and no RoPE; ours includes paging, head norms

@@ -90,4 +90,4 @@ def read_blank(
         by_head = placing.dense(value).reshape(blank.shape[0], -1, latent.rank)
         keys, values = np.split(by_head, [latent.key_dim], axis=1)
         return keys.swapaxes(1, 2) if blank.path.endswith("key_up") else values
-    return placing.pad_rows(value, blank.shape[0])
+    return placing.with_rows(value, blank.shape[0])

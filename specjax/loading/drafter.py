@@ -84,7 +84,12 @@ class _Builder:
         if algorithm != "NGRAM" and not self.dummy and (folder := find_bundled(self.target)):
             kind = named_kind(flat_settings(read_json(folder / "config.json")))
             if kind and _serves(kind, algorithm):
-                return self.from_folder(folder)[0], f"the bundled {kind} drafter {folder.name}"
+                try:
+                    return self.from_folder(folder)[0], f"the bundled {kind} drafter {folder.name}"
+                except InputError as error:
+                    if (algorithm, error.field) != ("AUTO", "tp_size"):
+                        raise
+                    logger.warning("The bundled drafter can't be spread over this mesh.")
         if algorithm not in ("AUTO", "NGRAM"):
             lack = ", since this model has no MTP head" * (algorithm in ("EAGLE", "NEXTN"))
             raise InputError(FIELD, f"{algorithm} needs a draft model{lack}")
@@ -204,7 +209,12 @@ def _same_tokens(a: Tokenizer, b: Tokenizer) -> bool:
 def build_drafter(options: EngineOptions, target: Decoder, tokenizer: Tokenizer | None) -> Drafter:
     if options.speculative_algorithm == "NONE":
         return Drafter()
-    drafter, description = _Builder(options, target, tokenizer).choose()
+    try:
+        drafter, description = _Builder(options, target, tokenizer).choose()
+    except InputError as error:
+        if error.field != "tp_size":
+            raise
+        raise InputError("tp_size", f"in the drafter, {error.args[1]}") from error
     level = logging.INFO if isinstance(target.mesh, Mesh) else logging.DEBUG
     logger.log(level, "Drafting with %s, %d nodes a round.", description, drafter.num_nodes)
     return drafter

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 
 from pallas_kernels import REFERENCE
-from specjax.errors import InputError
+from specjax.errors import TooLargeError
 from specjax.loading import stand_ins
 from specjax.loading.mesh import abstract_mesh, working_sizes
 from specjax.loading.names import decoder_names
@@ -47,4 +47,4 @@ def check_fits(model: Decoder, schemes: stand_ins.Schemes, fraction: float | Non
         advice = larger_meshes(model, schemes, lambda *x: _bytes_on(model, schemes, *x) < room)
         advice = "quantize it, or use a larger machine" if on_cpu else advice
         problem = f"the weights need {gigabytes(needed)} on each of {mesh.size} device(s)"
-        raise InputError("model_path", f"{problem}, which have {gigabytes(room)} free; {advice}")
+        raise TooLargeError("model_path", f"{problem}, which have {gigabytes(room)} free; {advice}")

@@ -22,12 +22,16 @@ def _check_groups(tp_size: int, ep_size: int) -> None:
         raise InputError("ep_size", f"{ep_size} doesn't divide tp_size {tp_size}; use {sizes}")
 
 
+def check_shared_out(tp_size: int, nodes: int) -> None:
+    if tp_size % nodes:
+        raise InputError("tp_size", f"must be a multiple of the {nodes} nodes, not {tp_size}")
+
+
 def replica_meshes(tp_size: int, ep_size: int, dp_size: int = 1) -> list[Mesh]:
     """Each has `tp_size` devices, as many from every node, in `ep_size` groups."""
     _check_groups(tp_size, ep_size)
     nodes, kind = jax.process_count(), jax.devices()[0]
-    if tp_size % nodes:
-        raise InputError("tp_size", f"must be a multiple of the {nodes} nodes, not {tp_size}")
+    check_shared_out(tp_size, nodes)
     share, found = tp_size // nodes, [jax.local_devices(node) for node in range(nodes)]
     if (needed := share * dp_size) > (fewest := min(map(len, found))):
         problem = f"needs {needed} devices{' on each node' * (nodes > 1)}, and there are {fewest}"

@@ -8,6 +8,7 @@ from typing import Any
 import pallas_kernels
 from specjax.drafters import MAX_NODES
 from specjax.errors import InputError, check_bool, check_choice, check_int, check_number
+from specjax.loading.mesh import check_shared_out
 from specjax.loading.model import DEFAULT_PAGE_SIZE, DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS
 from specjax.loading.quantize import QUANTIZATIONS
 
@@ -127,8 +128,7 @@ class EngineOptions:
             raise InputError(
                 "dp_size", "must be 1 on several nodes; start a server for each replica"
             )
-        if self.tp_size % self.nnodes:
-            raise InputError("tp_size", f"must be a multiple of the {self.nnodes} nodes")
+        check_shared_out(self.tp_size, self.nnodes)
 
     @property
     def model_settings(self) -> dict[str, Any]:

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from pallas_kernels import Quantized
 from specjax.errors import InputError
@@ -19,6 +20,8 @@ from specjax.layers.vocabulary import whole_tiles
 from specjax.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
+
+_READERS = 8  # Experts that are read and checked at once.
 
 type Weight = Any  # An array or a `Quantized`.
 
@@ -68,7 +71,7 @@ def interleave(name: str, parts: Sequence[Weight], groups: int) -> Weight:
     return _by_rows(join, *parts)
 
 
-def pad_rows(weight: Weight, rows: int) -> Weight:
+def with_rows(weight: Weight, rows: int) -> Weight:
     if not (extra := rows - weight.shape[0]):
         return weight
 
@@ -116,6 +119,13 @@ def _cut(weight: Weight, index: Sequence[slice]) -> Weight:
     )
 
 
+def stacked(part: Any, param: nnx.Param, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """What an array of one device's quantized part becomes, with the other devices'."""
+    spec = packed_spec(param.axes)
+    shape = part.shape[0] * (mesh.size if spec else 1), *part.shape[1:]
+    return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(mesh, spec))
+
+
 def put(name: str, read: Callable[[int], Weight], param: nnx.Param, like: Decoder) -> None:
     """Fills `param`, sending each of this process's devices its own part.
 
@@ -126,12 +136,13 @@ def put(name: str, read: Callable[[int], Weight], param: nnx.Param, like: Decode
 
     @functools.lru_cache(1)  # Devices that hold the same experts come one after another.
     def experts(start: int, stop: int) -> list[Weight]:
-        return [read(expert) for expert in range(start, stop)]
+        with ThreadPoolExecutor(_READERS) as threads:
+            return list(threads.map(read, range(start, stop)))
 
     @functools.cache
     def whole() -> Weight:
         value = read(0) if copied is None else _by_rows(lambda array: array[copied], read(0))
-        return pad_rows(value, shape[0])
+        return with_rows(value, shape[0])
 
     def part(index: Any) -> Weight:
         if param.axes[0] != "experts":
@@ -148,9 +159,8 @@ def put(name: str, read: Callable[[int], Weight], param: nnx.Param, like: Decode
         return jax.block_until_ready(value)  # So that no copies queue up on the host.
 
     def joined(*arrays: jax.Array) -> jax.Array:
-        spread = NamedSharding(mesh, spec := packed_spec(param.axes))
-        size = len(arrays[0]) * (mesh.size if spec else 1), *arrays[0].shape[1:]
-        return jax.make_array_from_single_device_arrays(size, spread, arrays)
+        whole = stacked(arrays[0], param, mesh)
+        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, arrays)
 
     indices = sharding.addressable_devices_indices_map(shape)
     parts = [placed(device, part(indices[device])) for device in mesh.local_devices]

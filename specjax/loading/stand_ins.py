@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh
 
-from specjax.layers.sharding import packed_spec, sharding_of
+from specjax.layers.sharding import sharding_of
 from specjax.loading import placing
 from specjax.loading.blanks import Blank, blanks_of
 from specjax.loading.checkpoint import is_checkpoint
@@ -23,16 +23,27 @@ from specjax.loading.tensors import open_tensors
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 
-type Schemes = Callable[[str], str | None]  # From a tensor's name to one of our own schemes.
+_WHOLE_ROW = 2**31
 
 
-def _nearest(scheme: str) -> str:
-    return scheme if scheme in GROUPS else "nvfp4"
+class Scheme(NamedTuple):
+    name: str  # The nearest of our own.
+    group: int  # The columns that really share a scale.
+
+
+type Schemes = Callable[[str], Scheme | None]  # By a tensor's name.
+
+
+def _scheme(name: str | None, group: int | None = None) -> Scheme | None:
+    if name is None:
+        return None
+    nearest = name if name in GROUPS else "nvfp4"
+    return Scheme(nearest, group or GROUPS[nearest])
 
 
 def stored_schemes(tensors: Tensors, quantization: str | None) -> Schemes:
-    fresh = still_to_apply(quantization, schemes_in(tensors))
-    return lambda name: _nearest(x.dtype) if (x := tensors.get(name)) and x.is_quantized else fresh
+    fresh = _scheme(still_to_apply(quantization, schemes_in(tensors)))
+    return lambda name: _scheme(x.dtype, x.group) if (x := tensors.get(name)) and x.group else fresh
 
 
 def declared_schemes(folder: Path, quantization: str | None) -> Schemes:
@@ -40,21 +51,28 @@ def declared_schemes(folder: Path, quantization: str | None) -> Schemes:
     if is_checkpoint(folder):  # Its config is its source's, from before any quantizing.
         return stored_schemes(open_tensors(folder), quantization)
     declared = read_declared(folder)
-    found = [tiling.scheme for tiling in declared.tilings]
-    fresh = still_to_apply(quantization, found)  # Refuses a contradiction.
-    return lambda name: fresh if not found or declared.spares(name) else _nearest(found[0])
+    fresh = still_to_apply(quantization, [tiling.scheme for tiling in declared.tilings])
+    if not declared.tilings:
+        return lambda _: _scheme(fresh)
+    usual = _scheme(declared.tilings[0].scheme, declared.tilings[0].columns or _WHOLE_ROW)
+    return lambda name: None if declared.spares(name) else usual
 
 
-def plan(
-    module: nnx.Module, names: Mapping[str, str], schemes: Schemes
-) -> list[tuple[Blank, str | None]]:
+type _Plan = list[tuple[Blank, Scheme | None]]
+
+
+def plan(module: nnx.Module, names: Mapping[str, str], schemes: Schemes) -> _Plan:
     """Each weight that is still to be filled, and its scheme."""
-    named = ((x, names[x.path].format(0 if x.is_experts else "q")) for x in blanks_of(module))
-    return [(x, schemes(name) if x.takes(schemes(name)) else None) for x, name in named]
+    named = (
+        (x, schemes(names[x.path].format(0 if x.is_experts else "q"))) for x in blanks_of(module)
+    )
+    return [(x, scheme if scheme and x.takes(scheme.name) else None) for x, scheme in named]
 
 
-def planned_blocks(planned: list[tuple[Blank, str | None]]) -> set[Block]:
-    return {x for blank, scheme in planned if scheme for x in blocks_of(blank, [GROUPS[scheme]])}
+def planned_blocks(planned: _Plan, *, random: bool = False) -> set[Block]:
+    """Random weights come in our own groups, so those must stay whole too."""
+    groups = ((x, [s.group, GROUPS[s.name] if random else None]) for x, s in planned if s)
+    return {block for blank, sizes in groups for block in blocks_of(blank, sizes)}
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
@@ -81,13 +99,7 @@ def _abstract(param: nnx.Param, scheme: str | None, like: Decoder) -> Any:
         return jax.ShapeDtypeStruct(shape, param.dtype, sharding=sharding)
     *rows, columns = sharding.shard_shape(shape)
     part = _prepared((int(np.prod(rows)), columns), scheme, like.kernels.prepare, like.dtype)
-    spread = NamedSharding(mesh, spec := packed_spec(param.axes))
-
-    def joined(x: Any) -> jax.ShapeDtypeStruct:
-        size = x.shape[0] * (mesh.size if spec else 1), *x.shape[1:]
-        return jax.ShapeDtypeStruct(size, x.dtype, sharding=spread)
-
-    return jax.tree.map(joined, part)
+    return jax.tree.map(lambda x: placing.stacked(x, param, mesh), part)
 
 
 def fill(
@@ -103,16 +115,17 @@ def fill(
 
     Vectors are ones, and integers are zeros. The other arguments are those of `weights.fill`.
     """
-    planned = plan(module, names, schemes)
-    check_divides(config, like.mesh, planned_blocks(planned))
+    planned, abstract = plan(module, names, schemes), isinstance(like.mesh, AbstractMesh)
+    check_divides(config, like.mesh, planned_blocks(planned, random=not abstract))
 
     def make(blank: Blank, scheme: str | None, seed: int, expert: int) -> placing.Weight:
         number = jax.device_put(np.uint32(seed + (expert << 22)), like.device)
         value = _random(number, blank.shape, blank.param.dtype)
         return quantize(value, scheme) if scheme else value
 
-    for blank, scheme in planned:
-        if isinstance(like.mesh, AbstractMesh):
+    for blank, found in planned:
+        scheme = found.name if found else None
+        if abstract:
             blank.param.set_value(_abstract(blank.param, scheme, like))
         else:
             placing.put(blank.path, functools.partial(make, blank, scheme, seed), blank.param, like)

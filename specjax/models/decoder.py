@@ -73,7 +73,9 @@ def new_pool(config: ModelConfig, dtype: DTypeLike, mesh: Mesh, pages: int, page
 
     def zeros(kinds: int, heads: int, width: int, dtype: DTypeLike) -> jax.Array:
         shape = config.layers, pages, kinds, heads, page_size, pool_width(width, mesh)
-        return jnp.zeros(shape, dtype, device=NamedSharding(mesh, pool_spec(shape)))
+        # With `device=`, JAX would make it on the first device and then copy it.
+        spread = NamedSharding(mesh, pool_spec(shape))
+        return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=spread)(shape, dtype)
 
     held = jnp.uint8 if config.fp8_cache else dtype
     if not (latent := config.latent):

@@ -57,7 +57,8 @@ LINES = {
     "--expert-parallel-size=1 --disable-radix-cache --max-running-requests 512 "
     "--chunked-prefill-size 8192 --mem-fraction-static 0.9",
 }
-FEW_STEPS = "--max-running-requests 1 --chunked-prefill-size 16"  # Compiling them all is slow.
+# Compiling every shape is slow.
+FEW_STEPS = "--max-running-requests 1 --chunked-prefill-size 16 --watchdog-timeout 120"
 
 
 @pytest.mark.slow
@@ -114,6 +115,22 @@ def test_two_nodes_serve_one_model_and_end_together(ending, tmp_path):
     assert body["output_ids"] == expected.token_ids
     logprobs = [entry[0] for entry in body["meta_info"]["output_token_logprobs"]]
     np.testing.assert_allclose(logprobs, expected.logprobs, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("theirs", "message"),
+    [("/no/such", "node 1: model_path: there is no folder"), (FIXTURES / "qwen2", "another model")],
+)
+def test_node_0_says_why_another_node_cannot_join(theirs, message, tmp_path):
+    flags = f"--tp 2 --nnodes 2 --dist-init-addr {free_address()} --model-path"
+    with (
+        process(tmp_path / "0", f"{flags} {TINY}", 1) as leader,
+        process(tmp_path / "1", f"{flags} {theirs} --node-rank 1", 1) as other,
+    ):
+        assert leader.wait(300) == 2
+        assert other.wait(300) in (1, 2)
+    assert message in (tmp_path / "0").read_text().splitlines()[-1]
 
 
 @pytest.mark.parametrize(

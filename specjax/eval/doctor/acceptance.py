@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax import CacheLayout, Context, Drafter, Engine, Observed, SamplingParams, Tree
 from specjax.drafters.base import keeps_state
+from specjax.errors import TooLargeError
 from specjax.eval.doctor.finding import Finding
 from specjax.eval.doctor.setup import Sample, Setup, filler, sample
 from specjax.loading.options import FORCE_SINGLE_TOKEN_VARIABLE
@@ -157,7 +158,12 @@ def _reloaded(setup: Setup) -> Iterator[Finding]:
     }
     for name, (in_use, changes, cause) in variants.items():
         if in_use:
-            with Engine(**setup.options | setup.small | changes) as engine:
+            try:
+                engine = Engine(**setup.options | setup.small | changes)
+            except TooLargeError:
+                yield Finding(name, "skipped", f"the model doesn't fit without the {name}")
+                continue
+            with engine:
                 without = setup.sample(engine)
             what, advice = f"{name}: {{}} with it, and {{}} without", f"do without the {name}"
             yield _change(what, setup.baseline, without, cause, advice, may_fail=learned)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from specjax import EngineError, commands
+from specjax.errors import TooLargeError
 from specjax.eval import profile, prompts
 from specjax.eval.doctor import acceptance, cost, identity, kernels, quantized, steady
 from specjax.eval.doctor.finding import Finding
@@ -62,9 +63,9 @@ def _findings(name: str, setup: Setup) -> Iterator[Finding]:
     logger.info("Probing: %s.", name)
     try:
         yield from _PROBES[name](setup)
-    except (EngineError, jax.errors.JaxRuntimeError) as error:
+    except (EngineError, TooLargeError, jax.errors.JaxRuntimeError) as error:
         message = " ".join(str(error).split())[:300]
-        if "RESOURCE_EXHAUSTED" in message:
+        if isinstance(error, TooLargeError) or "RESOURCE_EXHAUSTED" in message:
             yield Finding(name, "skipped", f"the rest of this probe doesn't fit: {message}")
         else:
             advice = "see the other probes, and try --kernels reference or --dtype float32"
