@@ -17,8 +17,6 @@ import sys
 import time
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.native.build import instruction_sets
@@ -42,18 +40,6 @@ def show(name: str, step: float, prefill: float | None = None, least: float | No
     print(f"{name:48}{''.join(cells)}", flush=True)
 
 
-def read_rate() -> float:
-    """Bytes a second. A CPU reads eight arrays side by side faster than it reads one."""
-    total, *parts = (jnp.full(2**24, i, jnp.float32) for i in range(8))
-    add = jax.jit(lambda total, parts: sum(parts, total), donate_argnums=0)
-
-    def add_all() -> jax.Array:
-        nonlocal total
-        return (total := add(total, parts))
-
-    return max(8 * parts[0].nbytes / floor.seconds_a_call(add_all), floor.read_rate())
-
-
 def time_engine(engine: Engine, prefills: int = 2) -> tuple[float, float]:
     """The milliseconds of a round and of a prefill, as a reader of the stream sees them."""
     prompt = np.resize(prompts.built_in(engine, 1)[0], CONTEXT).tolist()
@@ -71,7 +57,7 @@ def time_engine(engine: Engine, prefills: int = 2) -> tuple[float, float]:
 
 def ours(folder: Path) -> float:
     """Returns the plain step."""
-    rate = read_rate()
+    rate = floor.read_rate()
 
     def plain(name: str, engine: Engine, prefills: int) -> tuple[float, float]:
         step, prefill = time_engine(engine, prefills)

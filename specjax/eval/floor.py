@@ -50,11 +50,24 @@ def device_seconds(call: Callable[[], Any]) -> float:
     return sum(event.duration_ns for line in streams for event in line.events) / calls / 1e9
 
 
+def _side_by_side_rate() -> float:
+    total, *parts = (jnp.full(2**24, i, jnp.float32) for i in range(8))
+    add = jax.jit(lambda total, parts: sum(parts, total), donate_argnums=0)
+
+    def add_all() -> jax.Array:
+        nonlocal total
+        return (total := add(total, parts))
+
+    return 8 * parts[0].nbytes / seconds_a_call(add_all)
+
+
 def read_rate() -> float:
     """Bytes a second, for a sum over an array far larger than any cache."""
     data = jnp.ones((2**14, 2**13 if jax.default_backend() == "cpu" else 2**16), jnp.float32)
     total = jax.jit(lambda x: x.sum(axis=1))
-    return data.nbytes / seconds_a_call(lambda: total(data))
+    rate = data.nbytes / seconds_a_call(lambda: total(data))
+    # A CPU reads eight arrays side by side faster than it reads one.
+    return max(rate, _side_by_side_rate()) if jax.default_backend() == "cpu" else rate
 
 
 def flop_rate(dtype: DTypeLike) -> float:
