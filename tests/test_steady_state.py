@@ -3,12 +3,14 @@
 Every model and drafter has a line in `SETUPS`.
 """
 
+import dataclasses
 import re
 
 import jax
 import pytest
 
 from specjax import SamplingParams
+from specjax.eval.doctor import steady
 from specjax.eval.doctor.steady import watched
 from tests.support import FIXTURES, TINY, VOCAB, on_core, random_prompt, tiny_engine
 
@@ -51,19 +53,8 @@ SETUPS = {
         "speculative_num_draft_tokens": 8,
     },
 }
-EVERY_OPTION = SamplingParams(
-    max_new_tokens=20,
-    min_new_tokens=2,
-    top_k=9,
-    top_p=0.9,
-    min_p=0.01,
-    repetition_penalty=1.2,
-    frequency_penalty=0.2,
-    presence_penalty=0.2,
-    logit_bias={4: 1},
-    stop="never said",
-    top_logprobs=5,
-    ignore_eos=True,
+EVERY_OPTION = dataclasses.replace(
+    steady.EVERY_OPTION, max_new_tokens=20, top_k=9, stop="never said", seed=None
 )
 
 

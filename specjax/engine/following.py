@@ -54,8 +54,9 @@ def _identity(model: Decoder) -> str:
 
 def check_followers(channel: Channel, model: Decoder) -> None:
     """Waits until the other nodes have loaded the same model."""
+    ours = _identity(model)
     for rank, report in channel.reports().items():
-        if report != _identity(model):
+        if report != ours:
             channel.close()
             problem = (
                 "it holds another model than node 0" if report.startswith("Loaded") else report

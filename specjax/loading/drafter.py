@@ -97,9 +97,9 @@ class _Builder:
         return NgramDrafter(shape.nodes, shape.steps, shape.top_k), "n-grams"
 
     def own_head(self) -> Drafter | None:
-        folder = locate(self.options.model_path, weights=not self.dummy)
         if not self.target.config.mtp_layers:
             return None
+        folder = locate(self.options.model_path, weights=not self.dummy)
         settings = {**read_json(folder / "config.json"), **self.overrides}
         tensors = None if self.dummy else open_tensors(folder)
         usual = (

@@ -18,7 +18,7 @@ from specjax.eval import inside
 from specjax.eval.doctor.finding import Finding
 from specjax.eval.doctor.setup import Setup, filler
 
-_EVERY_OPTION = SamplingParams(
+EVERY_OPTION = SamplingParams(
     max_new_tokens=16,
     min_new_tokens=2,
     top_k=40,
@@ -125,7 +125,7 @@ def _compiles(setup: Setup) -> Finding:
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         engine.generate(setup.prompts[:1], SamplingParams(max_new_tokens=4, temperature=0))
-        engine.generate([filler(engine.tokenizer, n) for n in lengths], _EVERY_OPTION)
+        engine.generate([filler(engine.tokenizer, n) for n in lengths], EVERY_OPTION)
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     if not compiled:
@@ -152,7 +152,7 @@ def _waits(setup: Setup) -> Finding:
         cause, advice = "disable_overlap_schedule asks for that", "leave it out"
         return Finding(check, "warning", "the host waits for every step", cause, advice)
     with watched(engine) as watch:
-        engine.generate(setup.prompts[:1], dataclasses.replace(_EVERY_OPTION, max_new_tokens=48))
+        engine.generate(setup.prompts[:1], dataclasses.replace(EVERY_OPTION, max_new_tokens=48))
     if not watch.waits:
         return Finding(check, "ok", f"none in {watch.launches} steps")
     ((where, _),) = collections.Counter(watch.waits).most_common(1)
