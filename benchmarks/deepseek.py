@@ -1,12 +1,11 @@
 """Mixtures of experts and latent attention at real widths on one device, with random weights.
 
-    python -m benchmarks.deepseek kernels sparse prefill
+    python -m benchmarks.deepseek sparse prefill
     python -m benchmarks.deepseek qwen3-30b-a3b | deepseek-r1 | deepseek-v3.2
 
-Kernels are timed by the profiler's clock, with the XLA operations around them, over several layers
-of one step. The floor is the bytes that must be read, at the read rate of the same run. Models run
-through `Engine`; the DeepSeek shapes are cut to the layers that fit. `--toy` shrinks everything, to
-try this script on a CPU.
+Kernels are timed as in `benchmarks.speed`, which has dense attention and the experts against the
+floor. Models run through `Engine`; the DeepSeek shapes are cut to the layers that fit. `--toy`
+shrinks everything, to try this script on a CPU.
 """
 
 import argparse
@@ -15,28 +14,30 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-import pallas_kernels
-from pallas_kernels import Past
-from pallas_kernels.attention.inputs import to_pool
+from benchmarks.speed import cores
+from benchmarks.speed.figure import Figure
+from benchmarks.speed.layers import (
+    HEAD,
+    LATENT_SIZES,
+    LAYERS,
+    NODES,
+    RANK,
+    ROPE,
+    in_layer,
+    latent_tree,
+    normal,
+    seconds_a_layer,
+)
+from benchmarks.speed.rounds import time_rounds
+from benchmarks.speed.setup import best_kernels
+from benchmarks.speed.steps import GREEDY
+from benchmarks.speed.table import idle_percent
 from specjax import Engine, SamplingParams
 from specjax.engine.output import accept_length
-from specjax.eval import floor
 from specjax.eval.prompts import random_prompts
 from specjax.eval.replay import ReplayDrafter
-from specjax.eval.round_cost import seconds_a_round
-from specjax.loading.quantize import quantize
 
-LAYERS, NODES, PAGE_SIZE = 4, 4, 64
-RANK, ROPE, HEAD = 512, 64, 128
-SIZES = {"scale": (HEAD + ROPE) ** -0.5, "value_width": RANK}
-# Count, width, inner width and scheme. DeepSeek's are one device's part at TP 8.
-EXPERTS = {
-    "Qwen3-30B-A3B, bf16": (128, 2048, 768, None),
-    "DeepSeek, FP8": (256, 7168, 256, "fp8"),
-    "DeepSeek, NVFP4": (256, 7168, 256, "nvfp4"),
-}
 MODELS = {
     "qwen3-30b-a3b": {},
     "deepseek-r1": {"quantization": "nvfp4", "kv_cache_dtype": "fp8_e4m3"},
@@ -55,96 +56,23 @@ TOY_MODEL = {
     "index_topk": 32,
 }
 
-read_rate = functools.cache(floor.read_rate)
-
-
-@functools.cache
-def best_kernels():
-    return pallas_kernels.select("auto", jax.devices()[0], jnp.bfloat16, ROPE, PAGE_SIZE)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def normal(seed, shape):
-    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.bfloat16)
-
 
 def a_layer(function, *args) -> float:
-    """µs for function(layer, *args), where what doesn't depend on the layer is done once."""
-    step = jax.jit(lambda *args: [function(layer, *args) for layer in range(LAYERS)])
-    return floor.device_seconds(lambda: step(*args)) / LAYERS * 1e6
-
-
-def against_floor(name: str, time: float, read: float) -> None:
-    least = read / read_rate() * 1e6
-    print(f"{name}: {time:.1f} µs, floor {least:.1f}, {least / time:.0%} of its speed")
-
-
-def tree(batch: int, context: int, heads: int, width: int, fp8: bool = False):
-    """Each layer's queries, then keys, past and visible, for chains over shuffled pages."""
-    pages = context // PAGE_SIZE
-    shape = batch * pages, 1, 1, PAGE_SIZE, width
-    pool = jnp.stack([normal(10 + layer, shape) for layer in range(LAYERS)])
-    pool = to_pool(pool, np.uint8() if fp8 else pool)
-    table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages)
-    past = Past(pool, jnp.array([0]), jnp.array(table), jnp.full(batch, context))
-    queries = [normal(1 + layer, (batch, NODES, heads, width)) for layer in range(LAYERS)]
-    visible = jnp.tile(jnp.tri(NODES, dtype=bool), (batch, 1, 1))
-    return queries, normal(9, (batch, NODES, width)), past, visible
-
-
-def in_layer(kernel, **static):
-    """`kernel` on what `tree` gives, and then on further arguments with one for each layer."""
-
-    def run(layer, queries, keys, past, visible, *more):
-        past = Past(past.pool, jnp.array([layer]), past.page_table, past.lengths)
-        return kernel(queries[layer], keys, past, visible, *(x[layer] for x in more), **static)
-
-    return run
-
-
-def time_experts(name: str, count: int, width: int, inner: int, scheme: str | None) -> None:
-    """Some experts are more popular than others, by a factor of about 1.6 either way."""
-    kernels, generator = best_kernels(), np.random.default_rng(0)
-    liking = generator.normal(0, 0.5, (LAYERS, 1, count))
-    chosen = np.argsort(-liking - generator.gumbel(size=(LAYERS, 32, count)))[..., :8]
-    in_use = np.mean([len(np.unique(layer)) for layer in chosen])
-
-    def matrix(seed: int, rows: int, columns: int):
-        plain = normal(seed, (count * rows, columns)) * columns**-0.5
-        return kernels.prepare(quantize(plain, scheme), plain.dtype) if scheme else plain
-
-    def run(layer, x, chosen, shares, weights):
-        return kernels.experts(x, chosen[layer], shares, *weights, count=count)
-
-    weights = matrix(0, inner, width), matrix(1, inner, width), matrix(2, width, inner)
-    rows = normal(3, (32, width)), list(map(jnp.array, chosen)), jnp.full((32, 8), 1 / 8)
-    read = sum(x.nbytes for x in jax.tree.leaves(weights)) * in_use / count
-    label = f"Experts of {name}, 32 tokens, {in_use:.0f} of {count} in use"
-    against_floor(label, a_layer(run, *rows, weights), read)
-
-
-def kernels(args: argparse.Namespace) -> None:
-    for name, (count, width, inner, scheme) in EXPERTS.items():
-        time_experts(name, *((16, 128, 128) if args.toy else (count, width, inner)), scheme)
-    batch, context = (2, 128) if args.toy else (32, 8192)
-    for fp8 in (False, True):
-        inputs = tree(batch, context, 16, RANK + ROPE, fp8)
-        time = a_layer(in_layer(best_kernels().latent_attention, **SIZES), *inputs)
-        label = f"MLA, 16 heads, {NODES} nodes, {batch} x {context} tokens"
-        against_floor(f"{label} in {'FP8' if fp8 else 'bf16'}", time, inputs[2].pool[0].nbytes)
+    """In µs."""
+    return seconds_a_layer(function, *args) * 1e6
 
 
 def sparse(args: argparse.Namespace) -> None:
     (batch, context, top_k), ours = (2, 256, 64) if args.toy else (8, 131072, 2048), best_kernels()
     select = in_layer(lambda q, *rest: ours.select_keys(q, rest[-1], *rest[:-1], top_k=top_k))
     weights = [normal(20 + layer, (batch, NODES, 64)).astype("float32") for layer in range(LAYERS)]
-    indexed = *tree(batch, context, 64, HEAD), weights
+    indexed = *latent_tree(batch, context, 64, HEAD), weights
     selecting = a_layer(select, *indexed)
     selected = [select(layer, *indexed) for layer in range(LAYERS)]
     for heads in (16, 128):
-        inputs = tree(batch, context, heads, RANK + ROPE)
-        dense = a_layer(in_layer(ours.latent_attention, **SIZES), *inputs)
-        attending = a_layer(in_layer(ours.sparse_attention, **SIZES), *inputs, selected)
+        inputs = latent_tree(batch, context, heads, RANK + ROPE)
+        dense = a_layer(in_layer(ours.latent_attention, **LATENT_SIZES), *inputs)
+        attending = a_layer(in_layer(ours.sparse_attention, **LATENT_SIZES), *inputs, selected)
         print(
             f"{heads} heads, {NODES} nodes, {batch} x {context} tokens: dense {dense:.1f} µs; "
             f"indexer {selecting:.1f} + sparse {attending:.1f} µs, "
@@ -159,7 +87,7 @@ def prefill(args: argparse.Namespace) -> None:
     def absorbed(layer, queries, keys, key_up, value_up):
         q = queries[layer]
         q = jnp.concatenate([ours.head_matmul(q[..., :HEAD], key_up), q[..., HEAD:]], axis=-1)
-        mixed = ours.latent_attention(q[None], keys[layer][None], None, None, **SIZES)
+        mixed = ours.latent_attention(q[None], keys[layer][None], None, None, **LATENT_SIZES)
         return ours.head_matmul(mixed[0], value_up)
 
     def usual(layer, queries, keys, key_up, value_up):
@@ -193,15 +121,15 @@ def layers_that_fit(scheme: str) -> int:
 
 
 def model(name: str, args: argparse.Namespace) -> None:
-    context, tokens, rounds = (70, 12, 4) if args.toy else (args.context, 128, 128)
+    context, tokens, rounds = (70, 12, 4) if args.toy else (args.context, 128, 64)
     batch, options, shape = args.batch_size, MODELS[name], dict(TOY_MODEL) if args.toy else {}
     if args.layers or (options and not args.toy):
         shape["num_hidden_layers"] = args.layers or layers_that_fit(options["quantization"])
-    endless = SamplingParams(max_new_tokens=None, temperature=0, ignore_eos=True)
     shared = {"max_new_tokens": tokens, "ignore_eos": True, "top_logprobs": 3}
     params = [SamplingParams(seed=i, temperature=0.8 * i, **shared) for i in range(2)]
 
     def answers(engine: Engine):
+        cores.on_core(engine, cores.keep_largest_shapes)
         return engine.generate(random_prompts(engine, [context, context // 3]), params)
 
     def compare(label: str, engine: Engine) -> None:
@@ -215,8 +143,12 @@ def model(name: str, args: argparse.Namespace) -> None:
             f"  {label}: {2 * tokens} tokens {verdict}, accept length {accept_length(results):.2f}"
         )
 
+    def timed(engine: Engine, idle: bool = False) -> Figure:
+        prompts = random_prompts(engine, [context] * batch)
+        return time_rounds(engine, prompts, GREEDY, rounds, idle=idle).figure
+
     def ms(engine: Engine) -> float:
-        return seconds_a_round(engine, context, batch, rounds, endless) * 1e3
+        return timed(engine).seconds * 1e3
 
     with Engine(
         name,
@@ -246,15 +178,17 @@ def model(name: str, args: argparse.Namespace) -> None:
     }
     with engine.sibling(**mtp) as engine:
         compare("MTP", engine)
-        on = ms(engine)
+        figure = timed(engine, idle=True)
+    on = figure.seconds * 1e3
     print(f"  An MTP round of {NODES} nodes: {on:.3f} ms, {on / step:.2f} plain steps")
+    print(f"  The device is idle between rounds for {idle_percent(figure):.2f}% of the time")
     with engine.sibling(drafter=engine.drafter, disable_overlap_schedule=True) as other:
         compare("MTP without overlap", other)
         off = ms(other)
     print(f"  Without overlap: {off:.3f} ms, so overlap is {off / on - 1:.1%} faster")
 
 
-PARTS = {"kernels": kernels, "sparse": sparse, "prefill": prefill} | {
+PARTS = {"sparse": sparse, "prefill": prefill} | {
     name: functools.partial(model, name) for name in MODELS
 }
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from specjax.layers.experts import MixtureOfExperts
+from specjax.loading.room import device_bytes
 from specjax.models.decoder import Decoder
 
 
@@ -58,6 +59,7 @@ def _side_by_side_rate() -> float:
         nonlocal total
         return (total := add(total, parts))
 
+    jax.block_until_ready(add_all())
     return 8 * parts[0].nbytes / seconds_a_call(add_all)
 
 
@@ -65,6 +67,7 @@ def read_rate() -> float:
     """Bytes a second, for a sum over an array far larger than any cache."""
     data = jnp.ones((2**14, 2**13 if jax.default_backend() == "cpu" else 2**16), jnp.float32)
     total = jax.jit(lambda x: x.sum(axis=1))
+    jax.block_until_ready(total(data))
     rate = data.nbytes / seconds_a_call(lambda: total(data))
     # A CPU reads eight arrays side by side faster than it reads one.
     return max(rate, _side_by_side_rate()) if jax.default_backend() == "cpu" else rate
@@ -77,10 +80,6 @@ def flop_rate(dtype: DTypeLike) -> float:
     return 2 * size**3 / seconds_a_call(lambda: product(x, x))
 
 
-def _held(tree: Any) -> int:
-    return sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(tree))
-
-
 def step_bytes(model: Decoder, context: int, batch: int = 1) -> int:
     """What a plain step must read on one device: the weights in use, and the cache.
 
@@ -88,13 +87,13 @@ def step_bytes(model: Decoder, context: int, batch: int = 1) -> int:
     """
     config, unread = model.config, 0.0
     if not config.tied_embeddings:
-        unread += _held(model.embedding)
+        unread += device_bytes(model.embedding)
     if experts := config.experts:
         mixtures = [x.mlp for x in model.layers if isinstance(x.mlp, MixtureOfExperts)]
         idle = (1 - experts.top / experts.count) ** batch
-        unread += idle * _held([(x.gates, x.ups, x.downs) for x in mixtures])
+        unread += idle * device_bytes([(x.gates, x.ups, x.downs) for x in mixtures])
     pool = model.new_pool(1, 1)
-    cache = context * _held(pool)
+    cache = context * device_bytes(pool)
     if config.latent and (indexer := config.latent.indexer):
-        cache -= max(0, context - indexer.top_k) * _held(pool[0])
-    return int(_held(model) - unread + batch * cache)
+        cache -= max(0, context - indexer.top_k) * device_bytes(pool[0])
+    return int(device_bytes(model) - unread + batch * cache)

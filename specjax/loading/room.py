@@ -60,11 +60,16 @@ def sharers(mesh: jax.sharding.Mesh) -> int:
     return len(mesh.local_devices) if mesh.local_devices[0].platform == "cpu" else 1
 
 
+def device_bytes(tree: Any) -> int:
+    """What its arrays take on one device."""
+    arrays = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+
+
 def weight_bytes(*modules: nnx.Module) -> int:
     """On one device. A weight that several of `modules` share counts once."""
     params = {id(x): x for m in modules for _, x in nnx.iter_graph(m) if isinstance(x, nnx.Param)}
-    arrays = jax.tree.leaves(list(params.values()))
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+    return device_bytes(list(params.values()))
 
 
 def gigabytes(count: float) -> str:

@@ -1,0 +1,77 @@
+"""What the benchmark does to an engine that a user can't: it saves compiling and waiting."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from specjax import Engine
+from specjax.engine.core import Core
+from specjax.scheduler.scheduler import Request, Step
+
+
+def on_core[T](engine: Engine, function: Callable[[Core], T]) -> T:
+    """Calls `function` on the engine's thread, between two steps."""
+    return engine._replicas.loops[0].call(function).result()
+
+
+@contextlib.contextmanager
+def held(engine: Engine) -> Iterator[tuple[Core, Callable[[], None]]]:
+    """Stops the engine between two steps, and gives its core and a function that lets it go on."""
+    go = threading.Event()
+    loop = engine._replicas.loops[0]
+    core = on_core(engine, lambda core: core)
+    stopped = threading.Event()
+    waiting = loop.call(lambda _: (stopped.set(), go.wait()))
+    waiting.add_done_callback(lambda _: stopped.set())  # The engine may have failed instead.
+    try:
+        stopped.wait()
+        if waiting.done():
+            waiting.result()
+        jax.block_until_ready(core.runner.cache)
+        yield core, go.set
+    finally:
+        go.set()
+
+
+def keep_largest_shapes(core: Core, *, decodes: bool = True) -> None:
+    """Then only one prefill and one round are compiled, and smaller steps are padded to them."""
+    scheduler = core.scheduler
+    scheduler.prefill_shapes = scheduler.prefill_shapes[-1:]
+    scheduler.round_shapes = scheduler.round_shapes[-1:] if decodes else []
+
+
+def run_every_shape(core: Core) -> None:
+    """On padding alone, since a program's first run also loads it."""
+    scheduler = core.scheduler
+    shapes = [*scheduler.prefill_shapes, *core.planner.decoding_shapes(scheduler.round_shapes)]
+    core.runner.prepare(shapes)
+    scheduler.compiled_prefills.update(scheduler.prefill_shapes)
+    for shape in shapes:
+        core.runner.launch(Step(shape, [], [], []), None)()
+
+
+def invent_past(core: Core, prompt: Sequence[int], length: int) -> None:
+    """Caches the prompt's first `length` tokens, with random keys and values in place of theirs.
+
+    They are the same in every engine, and take as long to attend to as real ones.
+    """
+
+    def random(pool: jax.Array) -> jax.Array:
+        shape, dtype, sharding = pool.shape, pool.dtype, pool.sharding
+        pool.delete()
+
+        def layers(key: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(jax.random.normal(key, shape[1:], dtype), shape)
+
+        return jax.jit(layers, out_shardings=sharding)(jax.random.key(0, impl="rbg"))
+
+    runner, pages = core.runner, core.scheduler.pages
+    runner.cache = jax.tree.map(lambda x: random(x) if x.ndim == 6 else x, runner.cache)
+    keys = core.scheduler._keys(Request(list(prompt), len(prompt)), length)
+    taken = pages.take(len(keys))
+    for key, page in zip(keys, taken, strict=True):
+        pages.publish(key, page)
+    pages.release(taken)

@@ -1,0 +1,73 @@
+"""Times a kernel as a model calls it, and makes inputs for that."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import Past
+from pallas_kernels.attention.inputs import to_pool
+from specjax.engine.compiling import compiler_options
+from specjax.eval import floor
+from specjax.loading.model import DEFAULT_PAGE_SIZE
+
+LAYERS = 16
+NODES, RANK, ROPE, HEAD = 4, 512, 64, 128  # Of DeepSeek's attention.
+LATENT_SIZES = {"scale": (HEAD + ROPE) ** -0.5, "value_width": RANK}
+_POOLS = 4  # Layers take turns with these, which together are far larger than any cache.
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.bfloat16)
+
+
+def seconds_a_layer(function: Callable[..., Any], *args: Any, layers: int = LAYERS) -> float:
+    """For function(layer, *args), one after another in one program, by the clock.
+
+    What doesn't depend on the layer is done once, as in a model. So each layer needs an input of
+    its own, or the compiler merges them.
+    """
+
+    def step(*args: Any) -> jax.Array:
+        results = [function(layer, *args) for layer in range(layers)]
+        # Returning them all would make the host the slower side. The barrier keeps them whole.
+        whole = jax.tree.leaves(jax.lax.optimization_barrier(results))
+        return jnp.stack([x.ravel()[0].astype(jnp.float32) for x in whole])
+
+    # No layer here reads another's result, so a CUDA graph could run them side by side.
+    in_order = {"xla_gpu_command_buffer_scheduling_mode": "SERIALIZE"}
+    options = compiler_options(jax.default_backend()) | in_order
+    compiled = jax.jit(step).lower(*args).compile(options)
+    jax.block_until_ready(compiled(*args))
+    return floor.seconds_a_call(lambda: compiled(*args)) / layers
+
+
+def latent_tree(
+    batch: int, context: int, heads: int, width: int, fp8: bool = False
+) -> tuple[list[jax.Array], jax.Array, Past, jax.Array]:
+    """Each layer's queries, then keys, past and visible, for chains over shuffled pages."""
+    pages = context // DEFAULT_PAGE_SIZE
+    shape = batch * pages, 1, 1, DEFAULT_PAGE_SIZE, width
+    pool = jnp.stack([normal(100 + i, shape) for i in range(_POOLS)])
+    pool = to_pool(pool, np.uint8() if fp8 else pool)
+    table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages)
+    past = Past(pool, jnp.array([0]), jnp.array(table), jnp.full(batch, context))
+    queries = [normal(1 + layer, (batch, NODES, heads, width)) for layer in range(LAYERS)]
+    visible = jnp.tile(jnp.tri(NODES, dtype=bool), (batch, 1, 1))
+    return queries, normal(0, (batch, NODES, width)), past, visible
+
+
+def in_layer(kernel: Callable[..., jax.Array], **static: Any) -> Callable[..., jax.Array]:
+    """`kernel` on what `latent_tree` gives, then on further arguments with one for each layer."""
+
+    def run(
+        layer: int, queries: Any, keys: jax.Array, past: Past, visible: jax.Array, *more: Any
+    ) -> jax.Array:
+        past = Past(past.pool, jnp.array([layer % _POOLS]), past.page_table, past.lengths)
+        return kernel(queries[layer], keys, past, visible, *(x[layer] for x in more), **static)
+
+    return run

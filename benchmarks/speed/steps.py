@@ -1,0 +1,70 @@
+"""Plain steps and forced rounds, through `Engine`."""
+
+import dataclasses
+import functools
+
+from benchmarks.speed import cores
+from benchmarks.speed.figure import Figures, digest
+from benchmarks.speed.rounds import ROOM, time_rounds
+from benchmarks.speed.setup import Setup, drafter_path, read_rate, weights
+from specjax import SamplingParams
+from specjax.eval import floor
+from specjax.eval.prompts import random_prompts
+
+GREEDY = SamplingParams(max_new_tokens=None, temperature=0, ignore_eos=True, seed=0)
+_SAMPLED = dataclasses.replace(
+    GREEDY,
+    temperature=0.8,
+    top_p=0.95,
+    repetition_penalty=1.1,
+    frequency_penalty=0.2,
+    presence_penalty=0.2,
+)
+_SCORED_TOKENS = 16
+
+
+def rounds(
+    name: str,
+    setup: Setup,
+    *,
+    nodes: int | None = None,
+    drafter: str | None = None,
+    quantization: str | None = None,
+    batched: bool = False,
+    long: bool = False,
+    idle: bool = False,
+    sampled: bool = False,
+) -> Figures:
+    """With `nodes`, rounds of n-grams or of `drafter` that commit one token each.
+
+    With `long`, only the prompt's last 1,024 tokens are prefilled, and the rest is invented.
+    """
+    sizes = setup.sizes
+    context, batch = sizes.long_context if long else sizes.context, sizes.batch if batched else 1
+    with weights(sizes, quantization, long).sibling(
+        speculative_algorithm="AUTO" if drafter else "NGRAM" if nodes else "NONE",
+        speculative_draft_model_path=drafter and drafter_path(sizes, drafter),
+        speculative_num_draft_tokens=nodes,
+        force_single_token_verify=bool(nodes),
+        max_running_requests=batch,
+        context_length=context + ROOM,
+        max_total_tokens=batch * (context + ROOM),
+        chunked_prefill_size=sizes.context,
+    ) as engine:
+        prompts, past = random_prompts(engine, [context] * batch), context - sizes.context
+        cores.on_core(engine, cores.keep_largest_shapes)
+        if past:
+            cores.on_core(
+                engine, functools.partial(cores.invent_past, prompt=prompts[0], length=past)
+            )
+        kinds = {name: GREEDY} | ({f"{name}-sampled": _SAMPLED} if sampled else {})
+        for kind, params in kinds.items():
+            # Logprobs cost time, so they come from a request of their own.
+            scoring = dataclasses.replace(params, max_new_tokens=_SCORED_TOKENS, logprobs=True)
+            [scored] = engine.generate(prompts[:1], scoring)
+            timed = time_rounds(engine, prompts, params, sizes.rounds, idle=idle and kind == name)
+            output = digest(scored.token_ids, scored.logprobs, timed.tokens[: sizes.rounds])
+            least = None
+            if not nodes:
+                least = floor.step_bytes(engine.model, timed.context, batch) / read_rate()
+            yield kind, dataclasses.replace(timed.figure, floor_seconds=least, output=output)

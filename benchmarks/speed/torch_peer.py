@@ -1,0 +1,116 @@
+"""PyTorch at its best: fused weights, a contiguous cache, torch.compile, and one CUDA graph.
+
+It is replayed with no engine around it. This file needs PyTorch, and nothing of specjax.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from benchmarks.speed import child
+
+REPLAYS = 32
+
+
+def linear(inputs: int, outputs: int) -> torch.nn.Linear:
+    return torch.nn.Linear(inputs, outputs, bias=False)
+
+
+def rotate(x: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return (x * turn[0] + torch.cat([-second, first], dim=-1) * turn[1]).to(x.dtype)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, config: dict[str, Any], context: int) -> None:
+        super().__init__()
+        width, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+        heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+        self.size, self.heads = size, [heads, kv_heads, kv_heads]
+        self.attention_norm, self.mlp_norm, self.q_norm, self.k_norm = (
+            torch.nn.RMSNorm(n, eps=config["rms_norm_eps"]) for n in (width, width, size, size)
+        )
+        self.qkv, self.out = linear(width, sum(self.heads) * size), linear(heads * size, width)
+        self.gate_up, self.down = linear(width, 2 * inner), linear(inner, width)
+        self.keys = torch.nn.Buffer(torch.randn(1, kv_heads, context, size))
+        self.values = torch.nn.Buffer(torch.randn(1, kv_heads, context, size))
+
+    def forward(self, x: torch.Tensor, position: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
+        heads = self.qkv(self.attention_norm(x)).view(1, -1, 1, self.size)
+        q, k, v = heads.split(self.heads, dim=1)
+        self.keys[:, :, position] = rotate(self.k_norm(k), turn)
+        self.values[:, :, position] = v
+        q = rotate(self.q_norm(q), turn)
+        mixed = functional.scaled_dot_product_attention(q, self.keys, self.values, enable_gqa=True)
+        x = x + self.out(mixed.reshape(1, -1))
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
+        return x + self.down(functional.silu(gate) * up)
+
+
+def new_step(config: dict[str, Any], context: int) -> Callable[[], None]:
+    width, vocab, count = config["hidden_size"], config["vocab_size"], config["num_hidden_layers"]
+    layers = [torch.compile(Layer(config, context), fullgraph=True) for _ in range(count)]
+    embedding = torch.nn.Embedding(vocab, width)
+    norm = torch.nn.RMSNorm(width, eps=config["rms_norm_eps"])
+    head = torch.compile(torch.nn.Sequential(norm, linear(width, vocab)))
+    token, position = torch.tensor([0]), torch.tensor([context - 1])
+    turn = torch.rand(2, config["head_dim"])
+
+    def step() -> None:
+        x = embedding(token)
+        for layer in layers:
+            x = layer(x, position, turn)
+        token.copy_(head(x).argmax(dim=-1))
+
+    return step
+
+
+def new_products(shape: list[int], copies: int, calls: int) -> Callable[[], None]:
+    rows, outputs, inputs = shape
+    x, weights = torch.randn(rows, inputs), [torch.randn(outputs, inputs) for _ in range(copies)]
+
+    def products() -> None:
+        for call in range(calls):
+            functional.linear(x, weights[call % copies])
+
+    return products
+
+
+def measurements(kind: str, toy: bool, **job: Any) -> child.Measurements:
+    on_gpu = not toy or torch.cuda.is_available()
+    torch.set_grad_enabled(False)
+    torch.set_default_device("cuda" if on_gpu else "cpu")
+    torch.set_default_dtype(torch.bfloat16)
+    wait = torch.cuda.synchronize if on_gpu else lambda: None
+    work = run = {"step": new_step, "product": new_products}[kind](**job)
+    for _ in range(3):
+        work()
+    wait()
+    if on_gpu:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        run = graph.replay
+
+    def timed() -> float:
+        start = time.perf_counter()
+        for _ in range(REPLAYS):
+            run()
+        wait()
+        return (time.perf_counter() - start) / REPLAYS / job.get("calls", 1)
+
+    run()
+    wait()
+    peer = f"PyTorch {torch.__version__}"
+    yield (
+        f"torch-{kind}",
+        lambda: {"seconds": statistics.median(timed() for _ in range(3)), "peer": peer},
+    )
+
+
+if __name__ == "__main__":
+    child.serve(measurements)
