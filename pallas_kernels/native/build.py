@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 _ROOT = Path(__file__).parents[1]
 # Unless it is told not to, a compiler fuses a product and a sum in one loop and not in another.
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-w")
-_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+# The baseline overrides a -march=native, whose library would crash others that share the cache.
+_AVX2 = ("-march=x86-64", "-mavx2", "-mfma", "-mf16c")
 # For each, best first: NumPy's names for what it needs, and the compiler's flags.
 _INSTRUCTION_SETS = {
     "avx512": (
@@ -53,9 +54,17 @@ def _flags(instructions: str) -> list[str]:
     return [*_FLAGS, "-fvisibility=hidden", *_INSTRUCTION_SETS[instructions][1]]
 
 
+def _named_compiler() -> str:
+    return os.environ.get("CXX", "").strip()
+
+
 def _compiler() -> list[str]:
-    named = os.environ.get("CXX", "").strip()
-    for command in [shlex.split(named)] if named else [["c++"], ["g++"], ["clang++"]]:
+    named = _named_compiler()
+    try:
+        commands = [shlex.split(named)] if named else [["c++"], ["g++"], ["clang++"]]
+    except ValueError as error:
+        raise BuildError(f"CXX is {named!r}, which is not a command: {error}") from error
+    for command in commands:
         if shutil.which(command[0]):
             return command
     if named:
@@ -89,39 +98,53 @@ def compile_library(instructions: str, folder: Path) -> Path:
     return library
 
 
+def _cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if home.startswith("~"):
+        raise OSError("there is no home folder; set HOME or XDG_CACHE_HOME")
+    return Path(home).absolute() / "specjax" / "kernels"
+
+
 def cached_path(instructions: str) -> Path:
     """Its name covers all that the library depends on, since machines may share a home folder."""
     system = sys.platform, platform.machine(), platform.libc_ver()
-    digest = hashlib.sha256(repr((system, _flags(instructions))).encode())
+    digest = hashlib.sha256(repr((system, _named_compiler(), _flags(instructions))).encode())
     for path in sorted([*_ROOT.rglob("*.cc"), *_ROOT.rglob("*.h")]):
         digest.update(path.read_bytes())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     name = f"{instructions}-jaxlib{jaxlib.__version__}-{digest.hexdigest()[:16]}.so"
-    return home.absolute() / "specjax" / "kernels" / name
+    return _cache_folder() / name
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
 
 
 def _keep(library: Path, path: Path) -> None:
-    """The file appears whole or not at all, so processes that start together need no lock."""
+    """Each file appears whole or not at all, so processes that start together need no lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        copy = Path(shutil.copy(library, folder))
-        with copy.open("rb") as file:
-            os.fsync(file.fileno())
-        copy.replace(path)
+        checksum = Path(folder, "checksum")
+        checksum.write_bytes(_checksum(library))
+        Path(shutil.copy(library, folder)).replace(path)
+        checksum.replace(path.with_suffix(".sha256"))
 
 
 def load_library(instructions: str) -> ctypes.CDLL:
-    path = cached_path(instructions)
     with contextlib.suppress(OSError):  # It isn't there yet, or can't be loaded.
-        return ctypes.CDLL(str(path))
+        path = cached_path(instructions)
+        # Loading a library that was cut short would kill the process.
+        if _checksum(path) == path.with_suffix(".sha256").read_bytes():
+            return ctypes.CDLL(str(path))
     try:
         with tempfile.TemporaryDirectory() as folder:
             library = compile_library(instructions, Path(folder))
             try:
-                _keep(library, path)
+                _keep(library, path := cached_path(instructions))
                 return ctypes.CDLL(str(path))
             except OSError as error:
+                loaded = ctypes.CDLL(str(library))
                 logger.warning("The CPU kernels will be compiled at every start: %s", error)
-                return ctypes.CDLL(str(library))
+                return loaded
     except OSError as error:
-        raise BuildError(str(error)) from error
+        cause = str(error).rpartition(".so: ")[2]  # Without the temporary path.
+        raise BuildError(f"{_compiler()[0]} made no library that loads: {cause}") from error

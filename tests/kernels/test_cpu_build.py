@@ -54,6 +54,8 @@ def builds(best, tmp_path, monkeypatch):
         ("PATH", "", "no C\\+\\+ compiler was found"),
         ("CXX", "no-such-compiler", "'no-such-compiler', which was not found"),
         ("CXX", "false", "false failed: exit status 1"),
+        ("CXX", "true", "true made no library that loads"),
+        ("CXX", '"g++', "not a command: No closing quotation"),
     ],
 )
 @pytest.mark.usefixtures("fresh")
@@ -63,18 +65,21 @@ def test_without_a_compiler_auto_says_so_once(variable, value, reason, monkeypat
     device = jax.devices()[0]
     for _ in range(2):
         assert pallas_kernels.select("auto", device, *SIZES) is pallas_kernels.REFERENCE
-    assert caplog.text.count("The cpu kernels can't run") == 1
+    assert caplog.text.count("The cpu kernels can't run") == len(caplog.records) == 1
     with pytest.raises(pallas_kernels.UnsupportedError, match=reason):
         pallas_kernels.select("cpu", device, *SIZES)
 
 
-def test_a_library_is_kept_and_a_damaged_one_is_replaced(best, builds):
-    path = build.cached_path(best)
-    path.parent.mkdir(parents=True)
-    path.write_text("not a library")
+@pytest.mark.parametrize("share", [0, 0.25, 0.99])
+def test_a_library_is_kept_and_one_that_was_cut_short_is_replaced(best, builds, share, tmp_path):
+    path, whole = build.cached_path(best), build.compile_library(best, tmp_path)
+    build._keep(whole, path)
+    os.truncate(path, int(share * whole.stat().st_size))
+    builds.clear()
     for _ in range(2):
         assert build.load_library(best).handler
-    assert (builds, list(path.parent.iterdir())) == ([best], [path])
+    assert builds == [best]
+    assert sorted(path.parent.iterdir()) == [path.with_suffix(".sha256"), path]
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(best, builds, tmp_path, caplog):
@@ -83,14 +88,37 @@ def test_a_cache_that_cannot_be_written_only_costs_time(best, builds, tmp_path, 
     assert "compiled at every start" in caplog.text
 
 
-def test_the_name_follows_the_source_the_processor_and_jaxlib(tmp_path, monkeypatch):
+def test_with_no_home_nothing_is_left_in_the_working_folder(
+    best, builds, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert build.load_library(best).handler
+    assert "there is no home folder" in caplog.text
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_compiler_tuned_for_a_newer_processor_keeps_to_the_instruction_set(best):
+    if best == "neon":
+        pytest.skip("needs an x86 processor")
+    command = [*build._compiler(), "-march=skylake-avx512", *build._flags("avx2")]
+    macros = subprocess.check_output([*command, "-dM", "-E", "-xc++", os.devnull], text=True)
+    assert "__AVX2__" in macros
+    assert "__AVX512F__" not in macros
+
+
+def test_the_name_follows_the_source_the_processor_the_compiler_and_jaxlib(tmp_path, monkeypatch):
     monkeypatch.setattr(build, "_ROOT", tmp_path)
     (tmp_path / "simd.h").write_text("one")
     names = {build.cached_path("avx2"), build.cached_path("avx512")}
     (tmp_path / "simd.h").write_text("two")
     names.add(build.cached_path("avx2"))
+    monkeypatch.setenv("CXX", "g++ -ffast-math")
+    names.add(build.cached_path("avx2"))
     monkeypatch.setattr(build.jaxlib, "__version__", "0.0.1")
-    assert len(names | {build.cached_path("avx2")}) == 4
+    assert len(names | {build.cached_path("avx2")}) == 5
 
 
 EIGHT_AT_ONCE = """
@@ -124,8 +152,8 @@ def test_two_processes_start_together_and_eight_devices_share_the_threads(best, 
     finally:
         for process in both:
             process.kill()
-    kept = [path.name for path in (tmp_path / "specjax/kernels").iterdir()]
-    assert kept == [build.cached_path(best).name]
+    kept = [path.stem for path in (tmp_path / "specjax/kernels").iterdir()]
+    assert kept == 2 * [build.cached_path(best).stem]  # The library and its checksum.
 
 
 @pytest.mark.slow
