@@ -1,5 +1,7 @@
 """GSM8K, and the comparison of two servers, against the real server and a scripted one."""
 
+import argparse
+import asyncio
 import contextlib
 import functools
 import hashlib
@@ -12,7 +14,9 @@ from scipy.stats import binomtest
 
 from specjax import InputError, SamplingParams, load_tokenizer
 from specjax.cli import main
+from specjax.eval import servers
 from specjax.eval.gsm8k import data
+from specjax.eval.gsm8k.command import add_arguments
 from specjax.eval.gsm8k.journal import Journal
 from specjax.eval.gsm8k.scoring import wilson_interval
 from tests import oracle
@@ -76,6 +80,7 @@ def scripted(reply, asked=None, logprobs=True):
             if None not in messages:
                 events.append({"choices": [{"text": "", "finish_reason": "stop"}]})
                 events.append({"usage": {"completion_tokens": sum(map(len, messages))}})
+            events = [event | {"error": None} for event in events]
             self.send(200, "".join(f"data: {json.dumps(event)}\n\n" for event in events))
 
     def choice(tokens, scored):
@@ -110,6 +115,11 @@ def saved(report):
         ("1,2,30", "30"),
         (r"so \boxed{\$1{,}000} for 2 days", "1000"),
         ("#### Step 1\nhalf is .50", "0.5"),
+        ("#### 1. Count the eggs\n16 - 7 = 9\n#### 2) **Sell** them\nShe makes $18.", "18"),
+        ("#### 72.\nThat took 2 steps", "72"),
+        ("#### 1.5 hours, or 90 minutes", "1.5"),
+        (r"\boxed{3} a day, so \boxed{21} in 7 days", "21"),
+        ("#### 3 #### 21 in 7 days", "21"),
         ("agent 007", "7"),
         ("I can't say.", None),
     ],
@@ -194,8 +204,10 @@ def test_an_interrupted_run_resumes_and_mixes_with_no_other(capsys, monkeypatch,
 @pytest.mark.slow
 def test_in_process_grpc_and_http_give_the_answers_of_plain_decoding(capsys, engine, folder):
     command = "gsm8k", "--num-shots", 1, "--max-new-tokens", 12, "--data-path", folder
+    earlier = saved(evaluate(capsys, *command, *ENGINE))
     reports = [evaluate(capsys, *command, *ENGINE, "--compare")]
     assert reports[0]["identical"]
+    assert saved(reports[0])[:4] != earlier  # They were asked again, and so took other times.
     with running(engine) as server:
         reports.append(evaluate(capsys, *command, "--base-url", server.http_address))
         reports.append(evaluate(capsys, *command, "--grpc-port", server.grpc_address.split(":")[1]))
@@ -246,6 +258,17 @@ def test_our_own_servers_pass_parity(capsys, engine):
         )
         assert main(["eval", "parity", *map(str, both + flags)]) == 0
     assert "Tokens were compared, and logprobs within 0.001" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("host", ["::1", "[::1]", "http://[::1]"])
+def test_a_host_may_be_an_ipv6_address(host):
+    async def address():  # With the model named, nothing is sent.
+        async with servers.connect(args) as target:
+            return target.facts["target"]
+
+    add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args(["--host", host, "--served-model-name", "any"])
+    assert asyncio.run(address()) == "http://[::1]:30000/v1"
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ async def _over_http(url: str, key: str | None, model: str | None) -> AsyncItera
                 async for line in response.content:
                     if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                         continue
-                    if "error" in (event := json.loads(line[5:])):
+                    if (event := json.loads(line[5:])).get("error"):
                         raise EngineError(f"{url}: {event['error']}")
                     for piece in _pieces(event):
                         yield piece
@@ -193,6 +193,7 @@ def connect(args: argparse.Namespace) -> Connection:
     if all(x is None for x in (args.host, args.port, args.grpc_port, args.base_url)):
         raise InputError("plain_url", "needs the speculative server too: --base-url or --port")
     scheme, _, host = (args.host or "127.0.0.1").rpartition("://")
+    host = f"[{host}]" if host.count(":") > 1 and not host.startswith("[") else host  # IPv6.
     if args.grpc_port is not None:
         return _over_grpc(f"{host}:{args.grpc_port}", _key(args))
     port = 30000 if args.port is None else args.port

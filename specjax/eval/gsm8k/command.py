@@ -79,7 +79,8 @@ class _Sitting:
     def open(self, origin: dict[str, Any], decodings: Sequence[str]) -> None:
         """`origin` tells these answers from those of another model or server."""
         settings, count = self.settings | origin, len(self.exam.problems)
-        usual = cache_folder() / "gsm8k" / f"answers-{_digest([settings, count])}.jsonl"
+        # Or a comparison would take half of its answers from a run that ended long ago.
+        usual = cache_folder() / "gsm8k" / f"answers-{_digest([settings, count, decodings])}.jsonl"
         file = Path(self.args.output or usual).expanduser()
         self.journal = Journal(file, settings, self.args.restart)
         missing = sum(len(self.journal.missing(decoding, count)) for decoding in decodings)

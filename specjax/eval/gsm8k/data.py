@@ -28,7 +28,8 @@ STOPS = ("Question", "Assistant:")  # A completion would go on to invent the nex
 
 # A hyphen after a word or a bracket is a dash or a subtraction, not a sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
-_MARKED = re.compile(r"####[ \t]*(\\?-?\$?\.?\d.*)|\\boxed\{(.*)")
+# "#### 2. Add them up" is a heading in Markdown, not an answer.
+_MARK = re.compile(r"####[ \t]*(?!\d+[.):][ \t]+\S)(?=\\?-?\$?\.?\d)|\\boxed\{")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +42,8 @@ class Problem:
 def number_in(text: str) -> str | None:
     """The number after the last `####` or `\\boxed`, or else the last of all, in its plain form."""
     text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$")
-    marked = [
-        found for groups in _MARKED.findall(text) if (found := _NUMBER.findall("".join(groups)))
-    ]
+    lines = (after.partition("\n")[0] for after in _MARK.split(text)[1:])
+    marked = [found for line in lines if (found := _NUMBER.findall(line))]
     if not (numbers := marked[-1][:1] if marked else _NUMBER.findall(text)):
         return None
     plain = f"{Decimal(re.sub('[$,]', '', numbers[-1])):f}"
