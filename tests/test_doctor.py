@@ -13,7 +13,7 @@ import pallas_kernels
 import specjax.step.round
 from pallas_kernels import REFERENCE, Past
 from specjax.cli import main
-from specjax.engine import steps
+from specjax.engine import replicas, steps
 from specjax.engine.runner import Runner
 from specjax.loading import weights
 from specjax.loading.drafter_config import DraftCheckpoint
@@ -100,6 +100,23 @@ def test_sharding_is_varied_and_each_devices_kernels_are_checked(capsys):
     lengths = found["acceptance by sharding"]["details"]["accept_lengths"]
     assert lengths == pytest.approx([2, 2], abs=0.1)  # The model drafts for itself.
     assert found["kernel attention"]["verdict"] == "ok"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_with_replicas_the_one_that_runs_is_watched(capsys, monkeypatch):
+    monkeypatch.setattr(replicas, "hash", lambda _: 1, raising=False)  # Prompts prefer the second.
+    found, faults = examine(capsys, "--dp", 2, "--probes", "steady")
+    assert not faults
+    assert found["host waits"]["summary"] != "none in 0 steps"
+
+
+@pytest.mark.slow
+def test_the_probes_keep_within_a_pool_smaller_than_the_context(capsys):
+    flags = "--context-length", 256, "--max-total-tokens", 96, "--page-size", 16
+    found, _ = examine(capsys, *flags, "--max-running-requests", 2, "--probes", "kernels", "steady")
+    assert {row["verdict"] for row in found.values()} <= {"ok", "skipped"}
+    assert found["compiles"]["verdict"] == "ok"
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from specjax import CacheLayout, Context, Drafter, Engine, Observed, SamplingPar
 from specjax.drafters.base import keeps_state
 from specjax.errors import TooLargeError
 from specjax.eval.doctor.finding import Finding
-from specjax.eval.doctor.setup import Sample, Setup, filler, sample
+from specjax.eval.doctor.setup import Sample, Setup, filler, longest_request, sample
 from specjax.loading.options import FORCE_SINGLE_TOKEN_VARIABLE
 
 _NEXT_TO_NOTHING = 1.1
@@ -125,7 +125,7 @@ def _batch(setup: Setup) -> Finding:
 
 def _context(setup: Setup) -> Finding:
     engine, longest = setup.engine, max(map(len, setup.prompts))
-    room = min(engine.context_length, engine.pool_tokens) - (setup.params.max_new_tokens or 0)
+    room = longest_request(engine) - (setup.params.max_new_tokens or 0)
     if (added := min(setup.context, room) - longest) < longest:
         return Finding("context length", "skipped", "there is no room to double the prompts")
     before = filler(engine.tokenizer, added)

@@ -12,7 +12,7 @@ import numpy as np
 from pallas_kernels import REFERENCE, Kernels, Quantized
 from specjax import Engine, EngineOptions, SamplingParams
 from specjax.eval.doctor.finding import Finding
-from specjax.eval.doctor.setup import Setup, filler
+from specjax.eval.doctor.setup import Setup, filler, longest_request
 from specjax.eval.kernels import unloaded_model
 
 _NOT_OPERATIONS = "padded_rows", "prepare"
@@ -99,7 +99,7 @@ def probe(setup: Setup) -> Iterator[Finding]:
     options["kernels"] = checked(kernels, dtype, errors)
     with Engine(**options) as engine:
         # Two chunks, so that prefill meets a past too.
-        length = min(2 * options["chunked_prefill_size"] - 3, engine.context_length - 8)
+        length = min(2 * options["chunked_prefill_size"] - 3, longest_request(engine) - 8)
         params = SamplingParams(max_new_tokens=6, temperature=0, ignore_eos=True)
         engine.generate([filler(engine.tokenizer, max(length, 1))], params)
     jax.effects_barrier()

@@ -64,6 +64,11 @@ def sample(
     return Sample(lengths, seconds)
 
 
+def longest_request(engine: Engine) -> int:
+    """In tokens, the prompt and the answer together."""
+    return min(engine.context_length, engine.pool_tokens)
+
+
 def filler(tokenizer: Tokenizer | None, length: int) -> list[int]:
     """Ordinary text, over and over."""
     text = prompts.EDITING.partition("\n\n")[2] + "\n\n"
@@ -88,6 +93,7 @@ class Setup:
         # Adaptive width goes by the clock, so no two runs would accept alike.
         self.options = commands.engine_options(args, **defaults)
         self.options["disable_adaptive_width"] = True
+        self.options["dp_size"] = 1  # Replicas are alike, and the probes look inside the first.
 
     @functools.cached_property
     def engine(self) -> Engine:

@@ -16,7 +16,7 @@ from specjax import Engine, SamplingParams
 from specjax.engine.runner import Runner
 from specjax.eval import inside
 from specjax.eval.doctor.finding import Finding
-from specjax.eval.doctor.setup import Setup, filler
+from specjax.eval.doctor.setup import Setup, filler, longest_request
 
 EVERY_OPTION = SamplingParams(
     max_new_tokens=16,
@@ -120,7 +120,7 @@ def _compiles(setup: Setup) -> Finding:
             compiled.append(str(more.get("fun_name", "a function")))
 
     engine, compiled = setup.engine, list[str]()
-    longest = min(engine.context_length // 2, 300)
+    longest = min(longest_request(engine) // 2, 300)
     lengths = [1 + 97 * i % longest for i in range(min(engine.max_running_requests, 8) + 1)]
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
