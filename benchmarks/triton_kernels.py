@@ -21,12 +21,21 @@ import jax.numpy as jnp
 from pallas_kernels import REFERENCE, Branches, Kernels, Past, Quantized, Rotary, triton
 from specjax import Engine, SamplingParams
 from specjax.engine.compiling import compiler_options, use_persistent_cache
-from specjax.eval.floor import read_rate, seconds_a_call, step_bytes
-from specjax.eval.round_cost import seconds_a_round
+from specjax.eval import floor, round_cost
 from specjax.loading.quantize import quantize
 
 CONTEXT, PAGE, CALLS = 32768, 64, 8
-MOST_ERROR = 0.02
+STEP_CONTEXT, MOST_ERROR = 1024, 0.02
+# A small pool, and a single width of prefill to compile.
+STEP_OPTIONS = {
+    "load_format": "dummy",
+    "quantization": "nvfp4",
+    "speculative_algorithm": "NONE",
+    "max_running_requests": 1,
+    "context_length": 2048,
+    "max_total_tokens": 2048,
+    "chunked_prefill_size": 64,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +72,8 @@ def compare(name: str, size: int, call: Callable[..., jax.Array], x: jax.Array, 
         )
         copies = [jax.tree.map(jnp.copy, ready) for _ in range(CALLS)]
         run = jax.jit(chain, compiler_options=compiler_options(jax.default_backend()))
-        return seconds_a_call(lambda: run(x, copies)) / CALLS, run(x, copies).astype(jnp.float32)
+        result = run(x, copies).astype(jnp.float32).block_until_ready()
+        return floor.seconds_a_call(lambda: run(x, copies)) / CALLS, result
 
     (xla, expected), (ours, got) = measure(REFERENCE), measure(triton())
     error = jnp.linalg.norm(got - expected) / jnp.linalg.norm(expected)
@@ -128,10 +138,11 @@ def experts() -> Iterator[Line]:
 def step() -> Iterator[Line]:
     def measure(kernels: str) -> tuple[float, int]:
         gc.collect()
-        options = {"speculative_algorithm": "NONE", "max_running_requests": 1, "kernels": kernels}
         params = SamplingParams(max_new_tokens=None, temperature=0, ignore_eos=True)
-        with Engine("qwen3-8b", load_format="dummy", quantization="nvfp4", **options) as engine:
-            return seconds_a_round(engine, 1024, 1, 64, params), step_bytes(engine.model, 1024)
+        with Engine("qwen3-8b", kernels=kernels, **STEP_OPTIONS) as engine:
+            engine.generate([[0]], dataclasses.replace(params, max_new_tokens=2))  # Compiles.
+            seconds = round_cost.seconds_a_round(engine, STEP_CONTEXT, 1, 64, params)
+            return seconds, floor.step_bytes(engine.model, STEP_CONTEXT)
 
     (ours, _), (xla, size) = measure("triton"), measure("reference")
     yield Line("* step, qwen3-8b, nvfp4", size, xla, ours)
@@ -145,7 +156,7 @@ def main() -> int:
     if jax.default_backend() != "gpu":
         parser.error("JAX finds no GPU")
     use_persistent_cache()
-    rate, failed = read_rate(), False
+    rate, failed = floor.read_rate(), False
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {rate / 1e9:.0f} GB/s")
     print(f"{'µs':42}{'read floor':>11}{'XLA':>10}{'Triton':>10}{'gain':>7}{'error':>9}")
     for line in (line for name in asked for line in parts[name]()):
