@@ -12,7 +12,7 @@ from specjax.sampling.choose import choose
 from specjax.sampling.logprobs import log_normalizer
 from specjax.sampling.noise import gumbel
 from specjax.sampling.state import request_sampling
-from specjax.sampling.truncate import truncate
+from specjax.sampling.truncate import best_within_top_p, keep_min_p, keep_top_k
 from tests import oracle
 from tests.support import FIXTURES, VOCAB, random_prompt
 
@@ -84,15 +84,34 @@ def test_noise_depends_on_seed_position_and_token_alone():
 
 def test_truncation_keeps_ties_and_always_the_best():
     scores = jnp.array([[[-0.0, 3, 0.0, -2, -np.inf, 1]]] * 4)
-    kept = truncate(
-        scores, jnp.array([3, 0, 0, 0]), jnp.array([1, 1e-12, 1, 1]), jnp.array([0, 0, 1.0, 0])
-    )
+    kept = keep_min_p(keep_top_k(scores, jnp.array([3, 1, 0, 0])), jnp.array([0, 0, 1.0, 0]))
     assert [np.flatnonzero(np.isfinite(row)).tolist() for row in kept[:, 0]] == [
         [0, 1, 2, 5],
         [1],
         [1],
         [0, 1, 2, 3, 5],
     ]
+
+
+def test_top_p_picks_what_a_sort_would():
+    generator, top_p = np.random.default_rng(0), np.array([1e-12, 0.05, 0.5, 0.9, 1])
+    scores = np.round(generator.normal(size=(5, 200, 300)) * 8).astype(np.float32) / 8  # With ties.
+    scores[..., :20] = -np.inf
+    noisy = scores + generator.gumbel(size=scores.shape).astype(np.float32)
+    ranked = -np.sort(-scores.astype(np.float64))
+    mass = np.exp(ranked - logsumexp(ranked, axis=-1, keepdims=True)).cumsum(axis=-1)
+    last = (mass[..., :-1] < top_p[:, None, None]).sum(axis=-1, keepdims=True)
+    expected = np.where(scores >= np.take_along_axis(ranked, last, -1), noisy, -np.inf).argmax(-1)
+    np.testing.assert_array_equal(best_within_top_p(noisy, scores, jnp.array(top_p)), expected)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_top_p_ends_on_scores_that_are_no_numbers(bad):
+    scores = jnp.array([[[0.0, 1, 2, bad]], [[bad] * 4], [[0, 1, 9, 2]]])
+    noisy = keep_min_p(scores, jnp.zeros(3)).at[2, 0, 0].set(20)
+    tokens = best_within_top_p(noisy, scores, jnp.full(3, 0.1))
+    assert tokens[2, 0] == 2
+    assert (tokens < 4).all()
 
 
 def test_the_normalizer_is_accurate_and_blind_to_order():

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from specjax.sampling.noise import gumbel
 from specjax.sampling.state import Sampling
-from specjax.sampling.truncate import truncate
+from specjax.sampling.truncate import best_within_top_p, keep_min_p, keep_top_k
 
 
 def _per_request(x: jax.Array) -> jax.Array:
@@ -72,10 +72,11 @@ def choose(
             bits = bits.reshape(*logits.shape[:2], -1)[..., : logits.shape[2]]
             adjusted = jnp.where(bits > 0, adjusted, -jnp.inf)
         logits = jnp.where(_per_request(options.adjusts), adjusted, logits)
-        # Computed once, so that the threshold search and the choice see the same bits.
+        # Computed once, so that the cut-offs and the choice see the same bits.
         scores = jax.lax.optimization_barrier(scale(logits[..., :token_count], options.temperature))
-        scores = truncate(scores, options.top_k, options.top_p, options.min_p)
-        return greedy(add_noise(scores, options, index))
+        scores = keep_top_k(scores, options.top_k)
+        noisy = add_noise(keep_min_p(scores, options.min_p), options, index)
+        return best_within_top_p(noisy, scores, options.top_p)
 
     return jax.lax.cond(
         (options.adjusts | (options.temperature > 0)).any(), general, greedy, logits

@@ -1,6 +1,6 @@
-"""Top-k, top-p and min-p, found by searching for a threshold rather than by sorting.
+"""Top-k, top-p and min-p without a sort, for scores [batch, nodes, vocab] and options [batch].
 
-Every sum here is over integers, so its order can't change the result.
+Tokens tied with the last one stay. Every sum is over integers, so its order can't matter.
 """
 
 import jax
@@ -11,6 +11,8 @@ from specjax.sampling.logprobs import log_normalizer
 _BITS_A_PASS = 2
 _WHOLE = 2.0**30  # A probability of one.
 
+type _Search = tuple[jax.Array, jax.Array, jax.Array]  # A token, its score, and whether it's out.
+
 
 def _sortable(x: jax.Array) -> jax.Array:
     """float32 -> uint32 in the same order."""
@@ -18,41 +20,59 @@ def _sortable(x: jax.Array) -> jax.Array:
     return jnp.where(x < 0, ~bits, bits | jnp.uint32(1 << 31))
 
 
-def _keep_heaviest(scores: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
-    """Keeps the highest scores [..., vocab] until their weights reach needed [...]. Ties stay."""
-    keys = _sortable(scores)
+def keep_top_k(scores: jax.Array, top_k: jax.Array) -> jax.Array:
+    """Sets the others to -inf. It finds the last score a few bits at a time."""
 
-    def refine(i: jax.Array, threshold: jax.Array) -> jax.Array:
-        shift = (32 - _BITS_A_PASS * (i + 1)).astype(jnp.uint32)
-        best = threshold
-        for digit in range(1, 2**_BITS_A_PASS):
-            trial = threshold | jnp.uint32(digit) << shift
-            enough = jnp.where(keys >= trial[..., None], weights, 0).sum(axis=-1) >= needed
-            best = jnp.where(enough, trial, best)
-        return best
+    def keep(scores: jax.Array) -> jax.Array:
+        keys = _sortable(scores)
 
-    lowest = jnp.zeros(scores.shape[:-1], jnp.uint32)
-    threshold = jax.lax.fori_loop(0, 32 // _BITS_A_PASS, refine, lowest)
-    return jnp.where(keys >= threshold[..., None], scores, -jnp.inf)
+        def refine(i: jax.Array, threshold: jax.Array) -> jax.Array:
+            shift = (32 - _BITS_A_PASS * (i + 1)).astype(jnp.uint32)
+            best = threshold
+            for digit in range(1, 2**_BITS_A_PASS):
+                trial = threshold | jnp.uint32(digit) << shift
+                enough = (keys >= trial[..., None]).sum(axis=-1) >= top_k[:, None]
+                best = jnp.where(enough, trial, best)
+            return best
 
+        lowest = jnp.zeros(scores.shape[:-1], jnp.uint32)
+        threshold = jax.lax.fori_loop(0, 32 // _BITS_A_PASS, refine, lowest)
+        kept = (keys >= threshold[..., None]) | (top_k == 0)[:, None, None]
+        return jnp.where(kept, scores, -jnp.inf)
 
-def _top_k(scores: jax.Array, k: jax.Array) -> jax.Array:
-    return _keep_heaviest(scores, jnp.int32(1), k[:, None])
-
-
-def _top_p(scores: jax.Array, p: jax.Array) -> jax.Array:
-    weights = jnp.round(jnp.exp(scores - log_normalizer(scores)[..., None]) * _WHOLE)
-    weights = weights.astype(jnp.int32)
-    total = weights.sum(axis=-1)
-    return _keep_heaviest(
-        scores, weights, jnp.clip((total * p[:, None]).astype(jnp.int32), 1, total)
-    )
+    return jax.lax.cond((top_k > 0).any(), keep, lambda scores: scores, scores)
 
 
-def truncate(scores: jax.Array, top_k: jax.Array, top_p: jax.Array, min_p: jax.Array) -> jax.Array:
-    """Sets the excluded scores [batch, nodes, vocab] to -inf. The options are each [batch]."""
-    for keep, option, used in ((_top_k, top_k, top_k > 0), (_top_p, top_p, top_p < 1)):
-        kept = jax.lax.cond(used.any(), keep, lambda scores, _: scores, scores, option)
-        scores = jnp.where(used[:, None, None], kept, scores)
+def keep_min_p(scores: jax.Array, min_p: jax.Array) -> jax.Array:
     lowest = scores.max(axis=-1, keepdims=True) + jnp.log(min_p)[:, None, None]
     return jnp.where(scores >= lowest, scores, -jnp.inf)
+
+
+def best_within_top_p(noisy: jax.Array, scores: jax.Array, top_p: jax.Array) -> jax.Array:
+    """The arg-max of `noisy` over the tokens that top-p keeps of `scores`, int32 [batch, nodes].
+
+    The best of all tokens is usually among them. If it isn't, then neither is any with a lower
+    score, and the next try takes the best of the rest. Each try halves their mass, on average.
+    """
+
+    def search(first: jax.Array) -> jax.Array:
+        shares = jnp.exp(scores - log_normalizer(scores)[..., None])
+        weights = jnp.round(shares * _WHOLE).astype(jnp.int32)
+        total = weights.sum(axis=-1)
+        needed = jnp.clip((total * top_p[:, None]).astype(jnp.int32), 1, total)
+
+        def judged(token: jax.Array, before: jax.Array | float) -> _Search:
+            score = jnp.take_along_axis(scores, token[..., None], axis=-1, mode="clip")
+            above = jnp.where(scores > score, weights, 0).sum(axis=-1)
+            rising = (score > before)[..., 0]  # Ends the search even if a score is NaN.
+            return token, score, (above >= needed) & (top_p < 1)[:, None] & rising
+
+        def again(last: _Search) -> _Search:
+            token, score, out = last
+            better = jnp.where(scores > score, noisy, -jnp.inf).argmax(axis=-1).astype(jnp.int32)
+            return judged(jnp.where(out, better, token), score)
+
+        return jax.lax.while_loop(lambda last: last[2].any(), again, judged(first, -jnp.inf))[0]
+
+    first = noisy.argmax(axis=-1).astype(jnp.int32)
+    return jax.lax.cond((top_p < 1).any(), search, lambda first: first, first)
