@@ -1,36 +1,40 @@
 """GSM8K in full: plain against speculative decoding, and both beside the card and transformers.
 
-    python -m benchmarks.gsm8k --output DIR [--torch-python PYTHON] [engine flags]
+    python -m benchmarks.gsm8k [RUN ...] --output DIR [--torch-python PYTHON] [engine flags]
 
 8-shot runs are in bfloat16, and in FP8 with the FP8 cache. 5-shot runs are in bfloat16, as text and
 as a chat, since a model's card may have used either. With --torch-python, an interpreter that has
-PyTorch and transformers, those answer the 5-shot prompts too. Repeat the command to resume.
+PyTorch and transformers, those answer the 5-shot prompts too.
 
-The width is fixed and the shapes are few, so each of the four engines compiles nine steps at most.
+Each run keeps a file in DIR, so runs may go side by side, and a repeated command resumes. The table
+has every run that is complete there. An engine compiles only two steps, so nothing is timed.
 """
 
 import argparse
 import asyncio
+import dataclasses
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.speed import cores
 from specjax import Engine, SamplingParams, commands
+from specjax.engine.core import Core
+from specjax.errors import check_choice
 from specjax.eval import targets
 from specjax.eval.gsm8k import data
 from specjax.eval.gsm8k.journal import Journal, Record
 from specjax.eval.gsm8k.scoring import Exam, sit, summary
-from specjax.eval.report import Report, engine_facts, show
+from specjax.eval.report import Report, show
 from specjax.loading.source import locate
 
 CARDS = {"SmolLM2-1.7B-Instruct": 48.2, "SmolLM2-360M-Instruct": 7.43}  # 5-shot, in percent.
-SETUPS = {"bf16": {}, "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}}
 USUAL = {
     "dtype": "bfloat16",
     "context_length": 4096,
-    "max_running_requests": 32,
-    "chunked_prefill_size": 256,
+    "max_running_requests": 128,
+    "chunked_prefill_size": 1024,
 }
 HEADINGS = {
     "run": "Run",
@@ -39,35 +43,66 @@ HEADINGS = {
     "differ": "Answers that differ",
     "failed": "Failed",
     "accept_length": "Acc Length",
-    "tokens_per_s": "Tokens/s",
 }
 
 
-def by_transformers(args: argparse.Namespace, name: str, exam: Exam, stamp: dict) -> list[Record]:
+@dataclasses.dataclass(frozen=True)
+class Run:
+    shots: int
+    chat: bool = False
+    options: dict | None = None  # The engine's. Without them, transformers answers.
+    like: str | None = None  # The run that it is compared with.
+
+
+_PLAIN = {"speculative_algorithm": "NONE"}
+_FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
+RUNS = {
+    "bf16-plain": Run(8, options=_PLAIN),
+    "bf16-speculative": Run(8, options={}, like="bf16-plain"),
+    "fp8-plain": Run(8, options=_FP8 | _PLAIN),
+    "fp8-speculative": Run(8, options=_FP8, like="fp8-plain"),
+    "5-shot-text": Run(5, options=_PLAIN),
+    "5-shot-chat": Run(5, chat=True, options=_PLAIN),
+    "transformers-text": Run(5, like="5-shot-text"),
+    "transformers-chat": Run(5, chat=True, like="5-shot-chat"),
+}
+
+
+def keep_two_shapes(core: Core) -> None:
+    """A full round, and a prefill of several questions. Smaller steps are padded to them."""
+    scheduler = core.scheduler
+    scheduler.round_shapes = scheduler.round_shapes[-1:]
+    scheduler.prefill_shapes = scheduler.prefill_shapes[-2:][:1]
+
+
+def by_engine(name: str, options: dict, exam: Exam, journal: Journal) -> None:
+    with Engine(**options) as engine:
+        cores.on_core(engine, keep_two_shapes)
+        clients = 2 * engine.max_running_requests
+        asyncio.run(sit(targets.of_engine(engine), exam, journal, name, clients))
+
+
+def by_transformers(name: str, args: argparse.Namespace, exam: Exam, journal: Journal) -> None:
     """In a process of its own."""
-    count, params = len(exam.problems), exam.params(0)
-    journal = Journal(args.output / f"transformers, {name}.jsonl", stamp, restart=False)
-    if missing := journal.missing("transformers", count):
-        job = {
-            "model": str(locate(args.model_path, weights=True)),
-            "prompts": [exam.prompt(index) for index in missing],
-            "stop": params.stop,
-            "max_new_tokens": params.max_new_tokens,
-        }
-        command = args.torch_python, Path(__file__).with_name("transformers_answers.py")
-        done = subprocess.run(
-            command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True
-        )
-        for index, text in zip(missing, json.loads(done.stdout), strict=True):
-            ours, right = data.number_in(text), exam.problems[index].number
-            found = {"expected": right, "predicted": ours, "correct": ours == right, "text": text}
-            journal.add(Record(decoding="transformers", index=index, **found))
-    return [journal.records["transformers", index] for index in range(count)]
+    missing, params = journal.missing(name, len(exam.problems)), exam.params(0)
+    job = {
+        "model": str(locate(args.model_path, weights=True)),
+        "prompts": [exam.prompt(index) for index in missing],
+        "stop": params.stop,
+        "max_new_tokens": params.max_new_tokens,
+    }
+    command = args.torch_python, Path(__file__).with_name("transformers_answers.py")
+    done = subprocess.run(
+        command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True
+    )
+    for index, text in zip(missing, json.loads(done.stdout), strict=True):
+        ours, right = data.number_in(text), exam.problems[index].number
+        found = {"expected": right, "predicted": ours, "correct": ours == right, "text": text}
+        journal.add(Record(decoding=name, index=index, **found))
 
 
 def row_of(name: str, records: list[Record], like: list[Record] | None) -> dict:
     row = {"run": name} | summary(records)
-    row["tokens_per_s"] = row["tokens_per_s"] or None
     if row["answered"]:
         row["percent"] = 100 * row["accuracy"]
         row["percents"] = "{:.1%} to {:.1%}".format(*row["interval"])
@@ -81,57 +116,49 @@ def row_of(name: str, records: list[Record], like: list[Record] | None) -> dict:
 
 
 def measure(args: argparse.Namespace) -> int:
+    possible = [name for name, run in RUNS.items() if run.options is not None or args.torch_python]
+    asked = [check_choice("run", name, possible) for name in args.runs or possible]
     problems, shots = (data.read(args.data_path, split) for split in ("test", "train"))
+    problems = problems[: args.num_questions]
     greedy = SamplingParams(max_new_tokens=args.max_new_tokens, temperature=0)
-    eight, *fives = (
-        Exam(problems[: args.num_questions], shots[:count], chat, greedy)
-        for count, chat in ((8, False), (5, False), (5, True))
-    )
-    five_shot = dict(zip(("5-shot text", "5-shot chat"), fives, strict=True))
     options = commands.engine_options(args, **USUAL) | {"disable_adaptive_width": True}
     stamp = options | {"max_new_tokens": args.max_new_tokens}
 
-    def run(engine: Engine, name: str, exam: Exam) -> list[Record]:
-        engine.flush_cache()
-        journal = Journal(args.output / f"{name}.jsonl", stamp, restart=False)
-        clients = 2 * engine.max_running_requests
-        return asyncio.run(sit(targets.of_engine(engine), exam, journal, name, clients))
+    def journal_of(name: str) -> Journal:
+        return Journal(args.output / f"{name}.jsonl", stamp, restart=False)
 
-    # First, because JAX keeps most of the card's memory.
-    peers = {
-        k: by_transformers(args, k, x, stamp) for k, x in five_shot.items() if args.torch_python
-    }
-    rows, beside_card, promise_broken = [], [], False
-    for setup, changes in SETUPS.items():
-        with Engine(**options | changes) as engine:
-            for name, exam in five_shot.items() if setup == "bf16" else ():
-                ours = run(engine, f"{setup}, {name}", exam)
-                beside_card.append(row_of(f"{setup}, {name}", ours, None))
-                if name in peers:
-                    beside_card.append(row_of(f"transformers, {name}", peers[name], ours))
-            speculative = run(engine, f"{setup}, 8-shot, speculative", eight)
-        with engine.sibling(speculative_algorithm="NONE") as other:
-            plain = run(other, f"{setup}, 8-shot, plain", eight)
-        rows.append(row_of(f"{setup}, 8-shot, plain", plain, None))
-        rows.append(row_of(f"{setup}, 8-shot, speculative", speculative, plain))
-        promise_broken |= engine.model.kernels.row_invariant and bool(rows[-1]["differ"])
+    # transformers goes first, because JAX keeps most of the card's memory.
+    for name in sorted(asked, key=lambda name: RUNS[name].options is not None):
+        run, journal = RUNS[name], journal_of(name)
+        exam = Exam(problems, shots[: run.shots], run.chat, greedy)
+        if not journal.missing(name, len(problems)):
+            continue
+        if run.options is None:
+            by_transformers(name, args, exam, journal)
+        else:
+            by_engine(name, options | run.options, exam, journal)
 
-    facts = {
-        k: v for k, v in engine_facts(engine).items() if k not in ("quantization", "fp8_cache")
-    }
-    facts["card"] = CARDS.get(Path(args.model_path).name)
+    complete = {}
+    for name in (name for name in RUNS if (args.output / f"{name}.jsonl").exists()):
+        saved = journal_of(name).records
+        if all(records := [saved.get((name, index)) for index in range(len(problems))]):
+            complete[name] = records
+    rows = [row_of(name, x, complete.get(RUNS[name].like)) for name, x in complete.items()]
+    card = CARDS.get(Path(args.model_path).name)
     notes = [
-        f"{len(eight.problems)} questions; {facts['drafter']}, {facts['kernels']} kernels.",
+        f"{len(problems)} questions.",
         "Speculative answers are compared with plain ones, and those of transformers with ours.",
-        f"The model's card gives {facts['card'] or 'an unknown figure'} for 5 shots.",
+        f"The model's card gives {card or 'an unknown figure'} for 5 shots.",
     ]
-    rows, args.output = rows + beside_card, str(args.output)
-    show(Report(headings=HEADINGS, rows=rows, notes=notes, facts=facts), args)
-    return int(promise_broken or any(row["failed"] for row in rows))
+    args.output = str(args.output)
+    show(Report(headings=HEADINGS, rows=rows, notes=notes, facts={"card": card}), args)
+    ours = [row for row in rows if RUNS[row["run"]].options is not None]
+    return int(any(row["failed"] or row.get("differ") for row in ours))
 
 
 if __name__ == "__main__":
     parser = commands.Parser(description=__doc__)
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=f"default: {' '.join(RUNS)}")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     parser.add_argument("--data-path")
     parser.add_argument("--torch-python", metavar="PYTHON")
