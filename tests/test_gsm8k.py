@@ -243,6 +243,55 @@ def test_two_servers_part_at_a_near_tie_or_by_a_fault(capsys, token, margin, sta
     assert (accept["estimated"], accept["results"][0]["accept_length"]) == (True, 3)
 
 
+def like_llama_cpp(tokens, drafted=()):
+    """A message for each token, with no logprobs on those at the places in `drafted`.
+
+    It offers to keep a connection open, and then drops it when the next request comes.
+    """
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version, used = "HTTP/1.1", False
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            if self.used:
+                self.close_connection = True
+                return
+            choices = [choice(*each) for each in enumerate(tokens)] + [{"finish_reason": "length"}]
+            timings = {"predicted_n": len(tokens)}
+            timings |= {"draft_n_accepted": len(drafted) - 1} if drafted else {}
+            events = [{"choices": [x]} for x in choices]
+            events.append({"usage": {"completion_tokens": len(tokens)}, "timings": timings})
+            text = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(text)))
+            self.end_headers()
+            self.wfile.write(text)
+            self.used = True
+
+    def choice(place, token):
+        score = {"token": token, "logprob": -1, "top_logprobs": [{"token": " z", "logprob": -3}]}
+        scores = {} if place in drafted else {"logprobs": {"content": [score]}}
+        return {"delta": {"content": token}} | scores
+
+    return listening(Handler)
+
+
+@pytest.mark.parametrize(("last", "status"), [(" e", 0), (" z", 1)])
+def test_a_server_that_speculates_as_llama_cpp_does(capsys, last, status):
+    with (
+        like_llama_cpp(["a", " b", " c", " d", " e"]) as plain,
+        like_llama_cpp(["a", " b", " c", " d", last], drafted=(1, 2, 3)) as url,
+    ):
+        both = "--base-url", url, "--plain-url", plain, "--served-model-name", "any"
+        assert main(["eval", "parity", *both]) == status
+        said = capsys.readouterr().out
+        accept = evaluate(capsys, "accept", *both, status=status)
+    assert "Some tokens came without logprobs" in said
+    assert ("token 4: after 8 characters, 'e' became 'z', at a margin of 2" in said) == status
+    assert (accept["estimated"], accept["results"][0]["accept_length"]) == (False, 2)
+
+
 def test_our_own_servers_pass_parity(capsys, engine):
     with running(engine) as one, running(engine) as other:
         both = "--base-url", one.http_address, "--plain-url", other.http_address

@@ -93,6 +93,7 @@ async def _of_servers(args: argparse.Namespace, given: list[Any], count: int) ->
     params = _params(args, count, 0)[: count * (1 + bool(args.temperature))]
     prompts, allowed = given or default_prompts.built_in_texts(count), pair.tolerance(args)
     outcomes: list[_Outcome] = []
+    gaps = False
     async with servers.connect_pair(args) as both:
         scored = [await pair.gives_logprobs(target, prompts[0]) for target in both]
         for prompt, one in track(zip(2 * prompts, params, strict=False), len(params), "Comparing"):
@@ -102,11 +103,15 @@ async def _of_servers(args: argparse.Namespace, given: list[Any], count: int) ->
             ]
             found = pair.difference(plain, other, one, allowed)
             outcomes.append((other.tokens, other.accept_length, found))
+            # Some servers leave out the stop token's.
+            gaps |= any(len(x.scored) < x.tokens - 1 for x in (other, plain))
     notes = [
         f"{target.facts['target']} gives no logprobs, so only the texts were compared."
         for target, can in zip(both, scored, strict=True)
         if not can
     ] or [f"Tokens were compared, and logprobs within {allowed}."]
+    if gaps and all(scored):
+        notes.append("Some tokens came without logprobs; from there on only texts were compared.")
     facts = both[0].facts | {"plain_target": both[1].facts["target"], "tolerance": allowed}
     return _report(_rows("the server's", outcomes, count), notes, facts)
 

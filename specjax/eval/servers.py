@@ -97,6 +97,15 @@ def _scored(logprobs: dict[str, Any]) -> list[Token]:
     ]
 
 
+def _accept_length(event: dict[str, Any]) -> float | None:
+    """specjax tells it, and llama.cpp how many tokens were accepted drafts."""
+    usage, timings = event["usage"], event.get("timings") or {}
+    if "predicted_n" not in timings:
+        return usage.get("accept_length")
+    decoded = usage["completion_tokens"] - 1  # The first token takes no round.
+    return max(decoded, 1) / max(decoded - timings.get("draft_n_accepted", 0), 1)
+
+
 def _pieces(event: dict[str, Any]) -> Iterator[Piece]:
     for choice in event.get("choices") or ():
         message = choice.get("delta") or {"content": choice.get("text")}
@@ -110,7 +119,7 @@ def _pieces(event: dict[str, Any]) -> Iterator[Piece]:
         if "role" not in message or piece.text or piece.finish_reason or piece.scored:
             yield piece
     if usage := event.get("usage"):
-        yield Piece("", usage["completion_tokens"], usage.get("accept_length"))
+        yield Piece("", usage["completion_tokens"], _accept_length(event))
 
 
 def _allow_many_connections() -> None:
@@ -171,7 +180,8 @@ async def _over_http(url: str, key: str | None, model: str | None) -> AsyncItera
     _allow_many_connections()
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {key}"} if key else None,
-        connector=aiohttp.TCPConnector(limit=0),
+        # A server may close an idle connection just as the next request sets out on it.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=30),
         read_bufsize=2**22,
     ) as session:

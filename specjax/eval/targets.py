@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
@@ -81,7 +82,7 @@ class Answer:
     finish_reason: str | None
     messages: int  # How many of the streamed ones held text.
     token_ids: list[int]
-    scored: list[Token]
+    scored: list[Token]  # From the first token on, as far as there is no gap.
 
 
 def joint_accept_length(each: Sequence[tuple[int, float | None]]) -> float | None:
@@ -89,6 +90,13 @@ def joint_accept_length(each: Sequence[tuple[int, float | None]]) -> float | Non
     decoded = [(tokens - 1, length) for tokens, length in each if length and tokens > 1]
     rounds = sum(tokens / length for tokens, length in decoded)  # The first token takes no round.
     return sum(tokens for tokens, _ in decoded) / rounds if rounds else None
+
+
+def _scored(pieces: Sequence[Piece], tokens: int) -> list[Token]:
+    """llama.cpp gives no logprobs for the tokens of a speculative round."""
+    if sum(len(piece.scored) for piece in pieces) < tokens:
+        pieces = list(itertools.takewhile(lambda piece: piece.scored or not piece.text, pieces))
+    return [token for piece in pieces for token in piece.scored]
 
 
 async def ask(target: Target, prompt: Prompt, params: SamplingParams, echo: bool = False) -> Answer:
@@ -113,7 +121,7 @@ async def ask(target: Target, prompt: Prompt, params: SamplingParams, echo: bool
         finish_reason=reason,
         messages=sum(bool(piece.text) for piece in pieces),
         token_ids=list(pieces[-1].token_ids),
-        scored=[token for piece in pieces for token in piece.scored],
+        scored=_scored(pieces, tokens),
     )
 
 
