@@ -201,6 +201,14 @@ def test_an_interrupted_run_resumes_and_mixes_with_no_other(capsys, monkeypatch,
         assert len(data.read(str(folder), "test")) == 4
 
 
+def test_answers_saved_again_as_utf_16_are_not_appended_to(tmp_path):
+    Journal(file := tmp_path / "answers.jsonl", {}, restart=False)
+    file.write_bytes(before := file.read_text().encode("utf-16"))
+    with pytest.raises(InputError, match="isn't a file of answers"):
+        Journal(file, {}, restart=False)
+    assert file.read_bytes() == before
+
+
 @pytest.mark.slow
 def test_in_process_grpc_and_http_give_the_answers_of_plain_decoding(capsys, engine, folder):
     command = "gsm8k", "--num-shots", 1, "--max-new-tokens", 12, "--data-path", folder

@@ -56,7 +56,7 @@ class Journal:
 
     def _read(self, data: bytes, restart: bool) -> None:
         try:
-            head, *lines = data.decode(json.detect_encoding(data)).splitlines()
+            head, *lines = data.decode("utf-8-sig").splitlines()
             theirs = dict(json.loads(head)["gsm8k"])
         except (ValueError, TypeError, KeyError):
             raise InputError("output", f"{self.file} exists, and isn't a file of answers") from None
