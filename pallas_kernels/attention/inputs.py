@@ -58,6 +58,11 @@ def round_to_fp8(x: jax.Array) -> jax.Array:
     return jnp.clip(x, -FP8_MAX, FP8_MAX).astype(jnp.float8_e4m3fn)
 
 
+def through_fp8(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """By default, XLA on a GPU drops a cast to FP8 that is cast straight back."""
+    return jax.lax.optimization_barrier(round_to_fp8(x)).astype(dtype)
+
+
 def to_pool(kv: jax.Array, pool: jax.Array) -> jax.Array:
     """An FP8 pool holds its bits as uint8: XLA on a CPU would convert all of it for each write."""
     return kv.astype(jnp.float8_e4m3fn).view(jnp.uint8) if pool.dtype == jnp.uint8 else kv

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.inputs import Branches, Past, Rotary, contain, from_pool, round_to_fp8
+from pallas_kernels.attention.inputs import Branches, Past, Rotary, contain, from_pool, through_fp8
 from pallas_kernels.norm.reference import rms_norm
 
 _KEYS_A_STEP = 128
@@ -28,7 +28,7 @@ def rotated(qkv: jax.Array, rotary: Rotary, kv_heads: int) -> tuple[jax.Array, j
     k = _rotate(heads[..., -2:-1, :], rotary.k_norm, rotary)
     new_kv = jnp.concatenate([k, heads[..., -1:, :]], axis=3).transpose(0, 3, 2, 1, 4)
     if (scales := rotary.cache_scales) is not None:
-        new_kv = round_to_fp8(new_kv / scales[:, None, None, None]).astype(qkv.dtype)
+        new_kv = through_fp8(new_kv / scales[:, None, None, None], qkv.dtype)
     return _rotate(heads[..., :-2, :], rotary.q_norm, rotary), new_kv
 
 

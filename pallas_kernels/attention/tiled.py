@@ -21,7 +21,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.inputs import Branches, Past, Rotary, contain, round_to_fp8
+from pallas_kernels.attention.inputs import Branches, Past, Rotary, contain
 from pallas_kernels.attention.reference import rotated
 
 # The running maximum and sum of each row, and its weighted values.
@@ -55,12 +55,8 @@ class Attention:
         *,
         kv_heads: int,
     ) -> tuple[jax.Array, jax.Array]:
-        q, new_kv = rotated(qkv, dataclasses.replace(rotary, cache_scales=None), kv_heads)
+        q, new_kv = rotated(qkv, rotary, kv_heads)
         scales = jnp.ones(2) if rotary.cache_scales is None else rotary.cache_scales
-        if rotary.cache_scales is not None:
-            # By default, XLA on a GPU drops a cast to FP8 that is cast straight back.
-            rounded = round_to_fp8(new_kv / scales[:, None, None, None])
-            new_kv = jax.lax.optimization_barrier(rounded).astype(qkv.dtype)
         batch, tokens, _, group, width = q.shape
         kv, visible = new_kv, None if branches is None else branches.visible
         if branches is not None and branches.earlier is not None:

@@ -15,7 +15,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import Branches, Kernels, Past
-from pallas_kernels.attention.inputs import round_to_fp8
+from pallas_kernels.attention.inputs import through_fp8
 from pallas_kernels.ordered import lone_product, ordered_sum
 from specjax.layers.blocks import AddNorm, normalize, pad_rows, unpad_rows
 from specjax.layers.paged import KeysValues
@@ -167,7 +167,7 @@ class LatentAttention(nnx.Module):
         # Keys and values are the same numbers, so they share the keys' scale.
         unit = None if self.cache_scales is None else self.cache_scales[0]
         if unit is not None:
-            q, keys = q * unit, round_to_fp8(keys / unit)
+            q, keys = q * unit, through_fp8(keys / unit, x.dtype)
         q, keys = q.astype(x.dtype), self._contained(keys.astype(x.dtype))
 
         kv: KeysValues = _as_pooled(keys)
