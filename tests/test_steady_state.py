@@ -94,6 +94,18 @@ def test_no_step_copies_the_pool_sorts_the_vocabulary_or_calls_the_host(warm_eng
     assert_lean(on_core(warm_engine, lambda core: core.runner), VOCAB)
 
 
+def test_every_loop_computes_its_condition(warm_engine):
+    """In a CUDA graph, a loop on a ready-made flag runs too often, or never."""
+    programs = on_core(warm_engine, lambda core: core.runner).executables.values()
+    conditions = [
+        text.partition(f"\n{name} (")[2].partition("\n}")[0]
+        for text in (program.as_text() for program in programs)
+        for name in re.findall(r"condition=(%[\w.]+)", text)
+    ]
+    assert conditions
+    assert [x for x in conditions if not re.search(r" (compare|reduce|fusion)\(", x)] == []
+
+
 def assert_lean(runner, vocab_size):
     pool = min(x.addressable_data(0).nbytes for x in jax.tree.leaves(runner.cache.pool))
     for executable in runner.executables.values():

@@ -11,7 +11,7 @@ from specjax.sampling.logprobs import log_normalizer
 _BITS_A_PASS = 2
 _WHOLE = 2.0**30  # A probability of one.
 
-type _Search = tuple[jax.Array, jax.Array, jax.Array]  # A token, its score, and whether it's out.
+type _Search = tuple[jax.Array, jax.Array, jax.Array]  # A token, its score, and the mass above.
 
 
 def _sortable(x: jax.Array) -> jax.Array:
@@ -59,20 +59,23 @@ def best_within_top_p(noisy: jax.Array, scores: jax.Array, top_p: jax.Array) -> 
         shares = jnp.exp(scores - log_normalizer(scores)[..., None])
         weights = jnp.round(shares * _WHOLE).astype(jnp.int32)
         total = weights.sum(axis=-1)
-        needed = jnp.clip((total * top_p[:, None]).astype(jnp.int32), 1, total)
+        needed = jnp.maximum(jnp.minimum((total * top_p[:, None]).astype(jnp.int32), total), 1)
 
         def judged(token: jax.Array, before: jax.Array | float) -> _Search:
             score = jnp.take_along_axis(scores, token[..., None], axis=-1, mode="clip")
             above = jnp.where(scores > score, weights, 0).sum(axis=-1)
             rising = (score > before)[..., 0]  # Ends the search even if a score is NaN.
-            return token, score, (above >= needed) & (top_p < 1)[:, None] & rising
+            return token, score, jnp.where(rising & (top_p < 1)[:, None], above, 0)
 
         def again(last: _Search) -> _Search:
-            token, score, out = last
+            token, score, above = last
             better = jnp.where(scores > score, noisy, -jnp.inf).argmax(axis=-1).astype(jnp.int32)
-            return judged(jnp.where(out, better, token), score)
+            return judged(jnp.where(above >= needed, better, token), score)
 
-        return jax.lax.while_loop(lambda last: last[2].any(), again, judged(first, -jnp.inf))[0]
+        def goes_on(last: _Search) -> jax.Array:
+            return (last[2] >= needed).any()  # Compared here, for the reason in `engine.steps`.
+
+        return jax.lax.while_loop(goes_on, again, judged(first, -jnp.inf))[0]
 
     first = noisy.argmax(axis=-1).astype(jnp.int32)
     return jax.lax.cond((top_p < 1).any(), search, lambda first: first, first)
