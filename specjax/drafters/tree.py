@@ -5,6 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from specjax.layers.ranking import ranks
+
 MAX_NODES = 64
 
 
@@ -37,9 +39,7 @@ class Tree:
         A parent is an earlier candidate, or -1 for the root, and scores no less than its
         children. A score of -inf marks a candidate that doesn't exist.
         """
-        index = jnp.arange(scores.shape[1])
-        mine, other = scores[:, :, None], scores[:, None, :]
-        place = 1 + jnp.sum((other > mine) | ((other == mine) & (index < index[:, None])), axis=-1)
+        place = 1 + ranks(scores)
         parents = jnp.where(parents < 0, 0, jnp.take_along_axis(place, parents, axis=1))
         placed = place[:, None, :] == jnp.arange(nodes)[:, None]
 

@@ -31,6 +31,8 @@ def compiler_options(platform: str) -> dict[str, Any]:
         options["xla_gpu_enable_command_buffer"] = commands
         # It hands kernels views into other buffers, which Mosaic GPU refuses unless aligned.
         options["xla_gpu_enable_dynamic_slice_fusion"] = False
+        # It compiles and times each small fusion several ways, and the winner may vary by shape.
+        options["xla_gpu_experimental_enable_fusion_autotuner"] = False
     return options
 
 

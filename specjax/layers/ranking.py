@@ -4,13 +4,20 @@ import jax
 import jax.numpy as jnp
 
 
+def ranks(scores: jax.Array) -> jax.Array:
+    """How many of the last axis come before each score: the higher ones, and earlier equals."""
+    index, mine, other = jnp.arange(scores.shape[-1]), scores[..., None], scores[..., None, :]
+    ahead = (other > mine) | ((other == mine) & (index < index[:, None]))
+    # XLA hands int32 sums to Triton, in tiles that take minutes to compile at a large batch.
+    return jnp.sum(ahead, axis=-1, dtype=jnp.uint32).astype(jnp.int32)
+
+
 def best(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """The `k` highest along a short last axis, best first, and their places. NaN counts as -inf."""
     scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
     if k == 1:
         return scores.max(axis=-1, keepdims=True), scores.argmax(axis=-1, keepdims=True)
     index = jnp.arange(scores.shape[-1])
-    mine, other = scores[..., None], scores[..., None, :]
-    rank = jnp.sum((other > mine) | ((other == mine) & (index < index[:, None])), axis=-1)
-    chosen = rank[..., None, :] == jnp.arange(min(k, len(index)))[:, None]
-    return jnp.where(chosen, other, 0).sum(axis=-1), jnp.where(chosen, index, 0).sum(axis=-1)
+    chosen = ranks(scores)[..., None, :] == index[:k, None]
+    values = jnp.where(chosen, scores[..., None, :], 0).sum(axis=-1)
+    return values, jnp.where(chosen, index, 0).sum(axis=-1)
