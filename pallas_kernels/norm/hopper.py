@@ -35,6 +35,11 @@ def add_norm(
 
     out_type = jax.ShapeDtypeStruct((rows, width), x.dtype)
     normed, total = mosaic.launch(
-        kernel, name="add_norm", grid={"row": rows}, out=(out_type, out_type), interpret=interpret
+        kernel,
+        name="add_norm",
+        grid={"row": rows},
+        out=(out_type, out_type),
+        sums_across_warps=True,
+        interpret=interpret,
     )(pad_to(x, rows, width), pad_to(residual, rows, width), pad_to(weight, width))
     return normed[:, :real_width], total[:, :real_width]

@@ -11,7 +11,7 @@ from pallas_kernels.attention.hopper.order import BLOCK, Part
 from pallas_kernels.attention.inputs import Past, contain, to_pool
 from pallas_kernels.mosaic import MMA_ROWS, Ref, round_up
 
-_STAGES = 3
+_STAGES = 3  # With more, two blocks wouldn't fit on a multiprocessor.
 
 
 def _align(new_kv: jax.Array, past: Past) -> jax.Array:
@@ -93,7 +93,7 @@ def causal_attention(
                             source.at[rows], into.at[which, pl.ds(at, size)], barrier
                         )
 
-        def add(step: jax.Array, part: Part, seen: jax.Array | None) -> Part:
+        def add(step: jax.Array, part: Part, seen: jax.Array) -> Part:
             part = order.add_block(part, q_smem, stages.wait(jax.lax.rem(step, _STAGES)), seen)
             fetch(step + _STAGES)
             return part
@@ -102,7 +102,7 @@ def causal_attention(
             return mosaic.along_rows(x, (MMA_ROWS, BLOCK))
 
         def add_body(block: jax.Array, part: Part) -> Part:
-            return add(block, part, spread(order.body_blocks(position)) > block)
+            return add(block, part, order.body_blocks(position) > block)
 
         def add_tail(step: jax.Array, part: Part) -> Part:
             block = step - repeated

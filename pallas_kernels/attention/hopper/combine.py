@@ -1,9 +1,10 @@
 """Merges the parts of a tree's attention, first to last."""
 
+import math
 from collections.abc import Callable
 
 import jax
-import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.experimental.pallas as pl
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -11,26 +12,41 @@ from pallas_kernels import mosaic
 from pallas_kernels.attention.hopper import order
 from pallas_kernels.attention.hopper.order import Part
 from pallas_kernels.attention.hopper.tree import Parts
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.mosaic import MULTIPROCESSORS, Ref
 
-_LOADS_IN_FLIGHT = 8
+_FIRST_LOADS = 8
+_LATER_LOADS = 16  # If the card has registers to spare.
 
 
 def merge_parts(
-    read: Callable[[jax.Array], Part], count: jax.Array, held: int, nothing: Part, at_once: int
+    read: Callable[[jax.Array], Part],
+    count: jax.Array,
+    held: int,
+    nothing: Part,
+    at_once: int,
+    at_first: int = 0,
 ) -> Part:
-    """In a kernel: merges the first `count` parts, of the `held` that `read` can fetch."""
+    """In a kernel: merges the first `count` parts, of the `held` that `read` can fetch.
 
-    def merge_several(step: jax.Array, merged: Part) -> Part:
-        indices = [step * at_once + i for i in range(at_once)]
+    It loads `at_first` of them without waiting for `count`, and then `at_once` at a time.
+    """
+
+    def merge_several(merged: Part, start: jax.Array, size: int) -> Part:
+        indices = [start + i for i in range(size)]
         loaded = [read(jnp.minimum(i, held - 1)) for i in indices]
         for index, part in zip(indices, loaded, strict=True):
             live = (jnp.where(index < count, a, b) for a, b in zip(part, nothing, strict=True))
             merged = order.merge(merged, Part(*live))
         return merged
 
-    steps = jax.lax.div(count + at_once - 1, at_once)
-    return jax.lax.fori_loop(0, steps, merge_several, nothing)
+    def one_step(step: jax.Array, merged: Part) -> Part:
+        return merge_several(merged, at_first + step * at_once, at_once)
+
+    merged = merge_several(nothing, jnp.int32(0), min(at_first, held))
+    if held <= at_first:
+        return merged
+    steps = jax.lax.div(jnp.maximum(count - at_first, 0) + at_once - 1, at_once)
+    return jax.lax.fori_loop(0, steps, one_step, merged)
 
 
 def combine(
@@ -43,30 +59,33 @@ def combine(
 ) -> jax.Array:
     """Returns [rows, heads * head_dim]. Rows past batch * nodes are left unwritten."""
     batch, kv_heads, nodes, _, head_dim = parts.tail.out.shape
-    held, layout = parts.body.out.shape[2], mosaic.vector_layout(head_dim)
+    held, together = parts.body.out.shape[2], math.gcd(group, 4)
+    grid = {"request": batch, "node": nodes, "head": kv_heads, "g": group // together}
+    at_once = _LATER_LOADS if math.prod(grid.values()) <= 2 * MULTIPROCESSORS else _FIRST_LOADS
+    layouts = order.layouts(together, head_dim)
 
     def kernel(parts_ref: Ref, scales_ref: Ref, out_ref: Ref) -> None:
-        request, node, head, g = map(jax.lax.axis_index, ("request", "node", "head", "g"))
-        splits = parts_ref.splits[request]
+        request, node, head, g = map(jax.lax.axis_index, grid)
+        splits, g = parts_ref.splits[request], g * together
 
-        def read(ref: Ref, index: jax.Array, row: jax.Array) -> Part:
-            at = request, head, index, row
-            return Part(ref.top[at], ref.total[at], mosaic.load(ref.out.at[at], layout))
+        def read(refs: Ref, index: jax.Array, row: jax.Array) -> Part:
+            at = request, head, index, pl.ds(row, together)
+            return Part(*map(mosaic.load, (ref.at[at] for ref in refs), layouts))
 
         def read_body(index: jax.Array) -> Part:
             return read(parts_ref.body, index, node * group + g)
 
-        zeros = plgpu.layout_cast(jnp.zeros(head_dim, jnp.float32), layout)
-        nothing = Part(jnp.float32(order.NOTHING), jnp.float32(0), zeros)
         tail = read(parts_ref.tail, node, jax.lax.rem(node * group, 8) + g)
-        body = merge_parts(read_body, splits, held, nothing, _LOADS_IN_FLIGHT)
+        nothing = order.empty(head_dim, together)
+        body = merge_parts(read_body, splits, held, nothing, at_once, _FIRST_LOADS)
         out = order.normalize(order.merge(body, tail), scales_ref)
-        out_ref[request * nodes + node, head, g] = out.astype(dtype)
+        mine = out_ref.at[request * nodes + node, head, pl.ds(g, together)]
+        mosaic.store(mine, out.astype(dtype))
 
     return mosaic.launch(
         kernel,
         name="combine",
-        grid={"request": batch, "node": nodes, "head": kv_heads, "g": group},
+        grid=grid,
         out=jax.ShapeDtypeStruct((rows, kv_heads, group, head_dim), dtype),
         interpret=interpret,
     )(parts, cache_scales).reshape(rows, -1)

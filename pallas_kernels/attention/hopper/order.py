@@ -21,9 +21,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import MATRIX, MMA_ROWS, PER_ROW, Ref
+from pallas_kernels.mosaic import MATRIX, MMA_ROWS, Ref
 
 BLOCK = 64
+SHORTEST = 4  # Blocks in a split.
 NOTHING = -1e30  # The maximum of no scores: finite, so that differences stay numbers.
 
 
@@ -37,13 +38,13 @@ class Part(NamedTuple):
 
 def split_size(start: jax.Array) -> jax.Array:
     """Splits are 4 blocks long up to 8,192 tokens. From there each doubling adds 16 splits."""
-    return 1 << jnp.maximum(2, 27 - jax.lax.clz(start))
+    return 1 << jnp.maximum(SHORTEST.bit_length() - 1, 27 - jax.lax.clz(start))
 
 
 def split_starts(blocks: int) -> np.ndarray:
     """The first block of each split that starts below `blocks`."""
     starts = [0]
-    while (following := starts[-1] + max(4, 1 << starts[-1].bit_length() >> 5)) < blocks:
+    while (following := starts[-1] + max(SHORTEST, 1 << starts[-1].bit_length() >> 5)) < blocks:
         starts.append(following)
     return np.array(starts, np.int32)
 
@@ -53,17 +54,28 @@ def body_blocks(position: jax.Array) -> jax.Array:
     return jnp.maximum((position >> 6) - 1, 0)
 
 
-def empty(head_dim: int) -> Part:
-    return Part(
-        plgpu.layout_cast(jnp.full((MMA_ROWS,), NOTHING, jnp.float32), PER_ROW),
-        plgpu.layout_cast(jnp.zeros((MMA_ROWS,), jnp.float32), PER_ROW),
-        plgpu.layout_cast(jnp.zeros((MMA_ROWS, head_dim), jnp.float32), MATRIX),
-    )
+def layouts(rows: int, head_dim: int) -> Part:
+    """How a part lies in registers: as `wgmma` leaves 64 rows, or else up to 4, one to a warp."""
+    wide: Any = MATRIX
+    if rows != MMA_ROWS:
+        wide = plgpu.Layout.TILED(
+            plgpu.Tiling(((rows, head_dim), (head_dim // 32,))),
+            warp_dims={1: (plgpu.Replicated(4),), 2: (plgpu.Replicated(2), -3), 4: (-3,)}[rows],
+            lane_dims=(-2,),
+            vector_dim=-1,
+        )
+    return Part(wide.reduce(1), wide.reduce(1), wide)
+
+
+def empty(head_dim: int, rows: int = MMA_ROWS) -> Part:
+    zeros = jnp.zeros(rows, jnp.float32), jnp.zeros((rows, head_dim), jnp.float32)
+    values = jnp.full(rows, NOTHING, jnp.float32), *zeros
+    return Part(*map(plgpu.layout_cast, values, layouts(rows, head_dim)))
 
 
 def per_row(x: jax.Array, like: jax.Array) -> jax.Array:
-    """One number a row, spread over `like`, which is a matrix or a single row."""
-    return mosaic.along_rows(x, like.shape) if x.ndim else x
+    """One number a row, spread over the matrix `like`."""
+    return plgpu.layout_cast(mosaic.along_rows(x, like.shape), layouts(*like.shape).out)
 
 
 def key_positions(block: jax.Array | int) -> jax.Array:
@@ -79,21 +91,27 @@ def product(a: jax.Array | Ref, b: Ref) -> jax.Array:
     return pl.run_scoped(run, plgpu.ACC((a.shape[0], b.shape[1])))
 
 
-def weigh(scores: jax.Array, top: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The new maximum, and the weights of `scores` under it."""
-    top = jnp.maximum(
-        top, jax.lax.round(scores.max(axis=1), jax.lax.RoundingMethod.TO_NEAREST_EVEN)
-    )
-    return top, jnp.exp2(scores - per_row(top, scores))
+def weigh(
+    scores: jax.Array, top: jax.Array, seen: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """The new maximum, and the weights of `scores` under it. Rows not `seen` get no weight."""
+    most = jax.lax.round(scores.max(axis=1), jax.lax.RoundingMethod.TO_NEAREST_EVEN)
+    top = jnp.maximum(top, most if seen is None else jnp.where(seen, most, NOTHING))
+    below = top if seen is None else jnp.where(seen, top, jnp.inf)
+    return top, jnp.exp2(scores - per_row(below, scores))
 
 
-def add_block(part: Part, q: Ref, block: Ref, visible: jax.Array | None) -> Part:
-    """One step of the online softmax. A row that sees no key comes back unchanged."""
+def add_block(part: Part, q: Ref, block: Ref, seen: jax.Array) -> Part:
+    """One step of the online softmax. A row that sees no key comes back unchanged.
+
+    `seen` is [rows, keys], or more cheaply [rows] if every row sees the keys sooner or later.
+    """
     keys, values = block.at[0], block.at[1]
     scores = product(q, keys.transpose((1, 0)))
-    if visible is not None:
-        scores = jnp.where(visible, scores, -jnp.inf)
-    top, weights = weigh(scores, part.top)
+    if seen.ndim == 1:
+        top, weights = weigh(scores, part.top, seen)
+    else:
+        top, weights = weigh(jnp.where(seen, scores, -jnp.inf), part.top)
     shrink = jnp.exp2(part.top - top)
 
     def add_values(acc: Ref) -> None:

@@ -18,7 +18,8 @@ from pallas_kernels.attention.hopper.order import BLOCK, Part
 from pallas_kernels.attention.inputs import Past
 from pallas_kernels.mosaic import MATRIX, MMA_ROWS, MULTIPROCESSORS, Ref, pad_to, round_up
 
-_STAGES = 2
+_STAGES = 2  # With more, two blocks wouldn't fit on a multiprocessor.
+_WORKERS = 2 * MULTIPROCESSORS
 _OFF_PATH = 1 << 30
 # A matrix in tiles of 16 by 16, since the usual layout needs 64 rows.
 _FEW_ROWS = plgpu.Layout.TILED(
@@ -53,7 +54,9 @@ def _plan(
     blocks = order.body_blocks(positions.max(axis=1))[:, None]
 
     starts = jnp.asarray(order.split_starts(pages.capacity_in_blocks(past)))
-    even_cuts = blocks * jnp.arange(workers + 1) // workers
+    # The first workers start soonest, so a short context goes to them.
+    even_cuts = jnp.maximum(-(-blocks // workers), order.SHORTEST) * jnp.arange(workers + 1)
+    even_cuts = jnp.minimum(even_cuts, blocks)
     splits = jnp.sum(starts < even_cuts[..., None], axis=-1)
     cuts = jnp.min(jnp.where(starts >= even_cuts[..., None], starts, blocks[..., None]), axis=-1)
     cuts = jnp.minimum(cuts, blocks)
@@ -66,22 +69,19 @@ def _plan(
     return plan, splits[:, -1]
 
 
-def _store(
-    part: Part,
-    staging: Ref,
-    out: Part,
-    index: tuple[jax.Array, ...],
-    tile: jax.Array | int,
-    rows: int,
-) -> None:
+def _store(part: Part, out: Part, index: jax.Array, tile: jax.Array | int, rows: int) -> None:
     """Writes a part. Of the wide `out` it writes only the first `rows`."""
-    out.top[*index, pl.ds(tile * MMA_ROWS, MMA_ROWS)] = part.top
-    out.total[*index, pl.ds(tile * MMA_ROWS, MMA_ROWS)] = part.total
-    staging[...] = part.out
-    plgpu.commit_smem()
-    into = out.out.at[*index, pl.ds(tile * MMA_ROWS, rows)]
-    plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, rows)], into)
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def through(staging: Ref) -> None:
+        staging[...] = part.out
+        plgpu.commit_smem()
+        into = out.out.at[index, pl.ds(tile * MMA_ROWS, rows)]
+        plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, rows)], into)
+        out.top[index, pl.ds(tile * MMA_ROWS, MMA_ROWS)] = part.top
+        out.total[index, pl.ds(tile * MMA_ROWS, MMA_ROWS)] = part.total
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    pl.run_scoped(through, mosaic.swizzled(part.out.shape, jnp.float32))
 
 
 def tree_parts(
@@ -93,9 +93,7 @@ def tree_parts(
     body_rows = min(round_up(nodes * group, 8), MMA_ROWS)
     tail_rows = round_up(max(node * group % 8 for node in range(nodes)) + group, 8)
     splits = len(order.split_starts(pages.capacity_in_blocks(past)))
-    workers = min(
-        splits, max(1, 2 * MULTIPROCESSORS // (batch * kv_heads * tiles) - nodes // tiles // 2)
-    )
+    workers = min(splits, max(1, _WORKERS // (batch * kv_heads * tiles)))
     plan, live_splits = _plan(past, visible, group, workers, tiles * MMA_ROWS, keys)
 
     def kernel(
@@ -106,16 +104,16 @@ def tree_parts(
         body_ref: Ref,
         tail_ref: Ref,
         *,
-        buffers: Ref,
+        q_smem: Ref,
         stages: pages.Stages,
         q_arrived: Ref,
     ) -> None:
-        q_smem, new_smem, staging = buffers
         job, request, head = map(jax.lax.axis_index, ("job", "request", "head"))
         reader = pages.Reader(past_ref, past.pool.shape, request, head)
+        stack = request * kv_heads + head
 
         def fetch_queries(row: jax.Array) -> None:
-            source = q_ref.at[request * kv_heads + head, pl.ds(row, MMA_ROWS)]
+            source = q_ref.at[stack, pl.ds(row, MMA_ROWS)]
             plgpu.copy_gmem_to_smem(source, q_smem, q_arrived)
 
         def body(worker: jax.Array, tile: jax.Array) -> None:
@@ -136,8 +134,7 @@ def tree_parts(
 
                 def add(block: jax.Array, part: Part) -> Part:
                     held = stages.wait(jax.lax.rem(block, _STAGES))
-                    seen = mosaic.along_rows(body_ends, (MMA_ROWS, BLOCK)) > block
-                    part = order.add_block(part, q_smem, held, seen)
+                    part = order.add_block(part, q_smem, held, body_ends > block)
                     fetch(block + _STAGES)
                     return part
 
@@ -145,19 +142,13 @@ def tree_parts(
                     split, start = at
                     stop = jnp.minimum(start + order.split_size(start), end)
                     part = jax.lax.fori_loop(start, stop, add, order.empty(head_dim))
-                    _store(
-                        part,
-                        staging,
-                        body_ref,
-                        ((request * kv_heads + head) * splits + split,),
-                        tile,
-                        body_rows,
-                    )
+                    _store(part, body_ref, stack * splits + split, tile, body_rows)
                     return split + 1, stop
 
                 jax.lax.while_loop(lambda at: at[1] < end, one_split, (first_split, first))
 
-        def tail(node: jax.Array) -> None:
+        def tail(new_smem: Ref) -> Part:
+            node = job
             fetch_queries(jax.lax.div(node * group, 8) * 8)
             length, position = past_ref.lengths[request], plan_ref.positions[request, node]
             first = order.body_blocks(position)
@@ -189,23 +180,30 @@ def tree_parts(
                     )
                     one_hot = jnp.where(chosen, 1.0, 0.0).astype(kv.dtype)
                     committed = depth_of_slot(block, head_dim) < 0
-                    for which in range(2):
+
+                    # Unrolled, these share their zeros, and ptxas then runs no products together.
+                    @pl.loop(0, 2)
+                    def _(which: jax.Array) -> None:
                         path = order.product(one_hot, new_smem.at[which]).astype(kv.dtype)
                         cached = plgpu.load(held.at[which], layout=MATRIX)
                         held[which] = jnp.where(committed, cached, path)
+
                     plgpu.commit_smem()
 
                 seen = order.key_positions(block) <= position
                 return order.add_block(part, q_smem, held, seen)
 
-            part = jax.lax.fori_loop(0, 2, add, order.empty(head_dim))
-            _store(
-                part, staging, tail_ref, ((request * kv_heads + head) * nodes + node,), 0, tail_rows
-            )
+            return jax.lax.fori_loop(0, 2, add, order.empty(head_dim))
 
-        body_jobs = workers * tiles
-        pl.when(job < body_jobs)(lambda: body(jax.lax.div(job, tiles), jax.lax.rem(job, tiles)))
-        pl.when(job >= body_jobs)(lambda: tail(job - body_jobs))
+        @pl.when(job < nodes)
+        def _() -> None:
+            part = pl.run_scoped(tail, mosaic.swizzled((2, keys, head_dim), q.dtype, swizzle=32))
+            _store(part, tail_ref, stack * nodes + job, 0, tail_rows)
+
+        @pl.when(job >= nodes)
+        def _() -> None:
+            body(jax.lax.div(job - nodes, tiles), jax.lax.rem(job - nodes, tiles))
+
         plgpu.wait_smem_to_gmem(0)
 
     def part_type(count: int, tiles: int, rows: int) -> Part:
@@ -218,14 +216,10 @@ def tree_parts(
     body, tail = mosaic.launch(
         kernel,
         name="tree_attention",
-        grid={"job": workers * tiles + nodes, "request": batch, "head": kv_heads},
+        grid={"job": nodes + workers * tiles, "request": batch, "head": kv_heads},
         out=(part_type(splits, tiles, body_rows), part_type(nodes, 1, tail_rows)),
         scratch={
-            "buffers": (
-                mosaic.swizzled((MMA_ROWS, head_dim), q.dtype),
-                mosaic.swizzled((2, keys, head_dim), q.dtype, swizzle=32),
-                mosaic.swizzled((MMA_ROWS, head_dim), jnp.float32),
-            ),
+            "q_smem": mosaic.swizzled((MMA_ROWS, head_dim), q.dtype),
             "stages": pages.Stages.scratch(past, _STAGES, q.dtype),
             "q_arrived": plgpu.Barrier(),
         },

@@ -189,6 +189,7 @@ def _search(values: jax.Array, ends: jax.Array, k: int, interpret: bool) -> jax.
     columns, counts = mosaic.launch(
         kernel,
         name="top_columns",
+        sums_across_warps=True,
         grid={"row": rows},
         out=(jax.ShapeDtypeStruct((rows, k), jnp.int32), jax.ShapeDtypeStruct((rows,), jnp.int32)),
         scratch={

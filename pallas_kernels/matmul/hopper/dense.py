@@ -19,7 +19,8 @@ from pallas_kernels.matmul.hopper.windows import Windows, grid, in_window
 from pallas_kernels.mosaic import MMA_ROWS, MULTIPROCESSORS, Ref, pad_to, round_up
 
 GRAIN = 16  # The narrowest tile of a weight.
-_PIPELINE_BYTES = 96 * 1024  # Leaves room for a second block on the multiprocessor.
+# Together these leave room for a second block on the multiprocessor.
+_PIPELINE_BYTES, _STAGING_BYTES = 96 * 1024, 16 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Tiles:
     n: int
     k: int
     stages: int
+    prefetched: int  # Steps of the weights that are asked for before the last kernel has ended.
+    notice: int  # How many steps before its end this kernel lets the next start.
 
 
 def padded_rows(rows: int) -> int:
@@ -45,7 +48,7 @@ def choose_tiles(rows: int, n: int, k: int, weights: int, copies: int) -> Tiles:
     fits = (t for t in (256, 192, 128) if k % t == 0 and 4 * t * column_bytes <= _PIPELINE_BYTES)
     tile_k = next(fits, 64)
     stages = min(8, _PIPELINE_BYTES // (tile_k * column_bytes), k // tile_k + 1)
-    return Tiles(tile_rows, tile_n, tile_k, stages)
+    return Tiles(tile_rows, tile_n, tile_k, stages, stages * (rows == tile_rows), stages)
 
 
 def product(
@@ -69,6 +72,14 @@ def product(
         rows, real_n, n, copies = real_rows, windows.size, windows.size, len(windows.starts)
     tiles = choose_tiles(rows // copies, n // heads, k, len(weights), copies * heads)
     steps, mma_rows = k // tiles.k, max(tiles.rows, MMA_ROWS)
+
+    piece = min(tiles.n, _STAGING_BYTES // (mma_rows * jnp.dtype(out_dtype).itemsize))
+
+    def prefetch(windows_ref: Ref, _: Ref, weight_refs: Ref, *rest: Ref) -> None:
+        my_n = pl.ds(jax.lax.axis_index("n") * tiles.n, tiles.n)
+        for step in range(min(tiles.prefetched, steps) if windows_ref is None else 0):
+            for w_ref in weight_refs:
+                plgpu.async_prefetch(w_ref.at[my_n, pl.ds(step * tiles.k, tiles.k)])
 
     @in_window
     def kernel(
@@ -118,6 +129,8 @@ def product(
                 def _() -> None:
                     fetch(step - 1 + tiles.stages, jax.lax.rem(step - 1, tiles.stages))
 
+                mosaic.let_next_start(step == max(steps - tiles.notice, 0), interpret)
+
             return acc[...]
 
         sums = pl.run_scoped(accumulate, plgpu.ACC((mma_rows, len(weights) * tiles.n)))
@@ -125,14 +138,18 @@ def product(
         if bias_ref is not None:
             row = mosaic.load(bias_ref.at[my_n], mosaic.PER_COLUMN)
             y += mosaic.along_columns(row.astype(jnp.float32), y.shape)
-        out_smem[...] = y.astype(out_dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, tiles.rows)], out_ref.at[my_rows, my_n])
+        for at in range(0, tiles.n, piece):
+            if at:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            out_smem[...] = y[:, at : at + piece].astype(out_dtype)
+            plgpu.commit_smem()
+            into = out_ref.at[my_rows, pl.ds(my_n.start + at, piece)]
+            plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, tiles.rows)], into)
         plgpu.wait_smem_to_gmem(0)
 
     x_smem = mosaic.swizzled(((tiles.stages - 1) * tiles.rows + mma_rows, tiles.k), x.dtype)
     w_smem = mosaic.swizzled((tiles.stages, len(weights) * tiles.n, tiles.k), x.dtype)
-    out_smem = mosaic.swizzled((mma_rows, tiles.n), out_dtype)
+    out_smem = mosaic.swizzled((mma_rows, piece), out_dtype)
     out = mosaic.launch(
         kernel,
         name="matmul",
@@ -142,6 +159,7 @@ def product(
             "buffers": (x_smem, w_smem, out_smem),
             "arrived": plgpu.Barrier(num_arrivals=len(weights) + 1, num_barriers=tiles.stages),
         },
+        prefetch=prefetch,
         interpret=interpret,
     )(
         windows,
