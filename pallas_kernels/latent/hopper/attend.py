@@ -2,6 +2,7 @@
 
 A tile's sums need two warpgroups' registers, so each keeps half of the value columns. In a step
 the first weighs the keys while the second starts to fetch the next, and then both add values.
+Shared memory has no room for a third block of keys, so that one waits in the L2 cache.
 """
 
 import math
@@ -73,15 +74,20 @@ def _parts(
             token = job.first_token + jax.lax.rem(index, job.tokens)
             return token, jax.lax.div(index, job.tokens) * BLOCK
 
-        def fetch(step: jax.Array) -> None:
+        def slots_of(step: jax.Array) -> jax.Array:
             token, entry = turn(step)
             listed = own_ref.slots.at[request, token, pl.ds(entry, BLOCK)]
-            slots = jax.lax.cond(
+            return jax.lax.cond(
                 step < job.blocks,
                 lambda: keys_ref.block_slots(request, step),
                 lambda: mosaic.load(listed, gather.slot_layout(keys.pool.dtype)),
             )
-            keys_ref.fetch(smem.keys.at[step & 1], slots, interpret)
+
+        def fetch(step: jax.Array) -> None:
+            keys_ref.fetch(smem.keys.at[step & 1], slots_of(step), interpret)
+            if not in_place:  # Or many tiles read the same keys, which are then cached anyway.
+                follows = step + 1 < job.end_step
+                pl.when(follows)(lambda: keys_ref.prefetch(slots_of(step + 1), interpret))
 
         def finish(step: jax.Array) -> None:
             gather.finish(smem.keys.at[step & 1], keys.pool.dtype, interpret)
