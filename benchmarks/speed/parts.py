@@ -9,6 +9,8 @@ from benchmarks.speed.setup import Setup
 
 type Part = Callable[[Setup], Figures]
 
+_prefilled = partial(steps.rounds, long=True, prefilled=True)
+
 # Those that share weights stand together.
 TABLE: dict[str, Part] = {
     "start": start.cold_and_warm,
@@ -34,6 +36,9 @@ TABLE: dict[str, Part] = {
 }
 EXTRAS: dict[str, Part] = {
     "eagle3": partial(steps.rounds, "eagle3", nodes=4, drafter="qwen3-8b-eagle3"),
+    "plain-prefilled": partial(_prefilled, "plain-prefilled"),
+    "dspark-prefilled": partial(_prefilled, "dspark-prefilled", nodes=8, drafter="qwen3-8b-dspark"),
+    "eagle3-prefilled": partial(_prefilled, "eagle3-prefilled", nodes=4, drafter="qwen3-8b-eagle3"),
     "int4": partial(steps.rounds, "int4", quantization="int4"),
     **{f"product-{x}": partial(kernels.product, x) for x in ("bf16", "fp8", "int4")},
 }

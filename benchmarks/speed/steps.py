@@ -20,7 +20,7 @@ _SAMPLED = dataclasses.replace(
     frequency_penalty=0.2,
     presence_penalty=0.2,
 )
-_SCORED_TOKENS = 16
+_SCORED_TOKENS, _SCORED_AFTER_PREFILL = 16, 128
 
 
 def rounds(
@@ -32,12 +32,13 @@ def rounds(
     quantization: str | None = None,
     batched: bool = False,
     long: bool = False,
+    prefilled: bool = False,
     idle: bool = False,
     sampled: bool = False,
 ) -> Figures:
     """With `nodes`, rounds of n-grams or of `drafter` that commit one token each.
 
-    With `long`, only the prompt's last 1,024 tokens are prefilled, and the rest is invented.
+    A `long` prompt's past is invented, bar its last 1,024 tokens, unless it is to be `prefilled`.
     """
     sizes = setup.sizes
     context, batch = sizes.long_context if long else sizes.context, sizes.batch if batched else 1
@@ -51,7 +52,8 @@ def rounds(
         max_total_tokens=batch * (context + ROOM),
         chunked_prefill_size=sizes.context,
     ) as engine:
-        prompts, past = random_prompts(engine, [context] * batch), context - sizes.context
+        prompts = random_prompts(engine, [context] * batch)
+        past = 0 if prefilled else context - sizes.context
         cores.on_core(engine, cores.keep_largest_shapes)
         if past:
             cores.on_core(
@@ -60,8 +62,11 @@ def rounds(
         kinds = {name: GREEDY} | ({f"{name}-sampled": _SAMPLED} if sampled else {})
         for kind, params in kinds.items():
             # Logprobs cost time, so they come from a request of their own.
-            scoring = dataclasses.replace(params, max_new_tokens=_SCORED_TOKENS, logprobs=True)
+            count = _SCORED_AFTER_PREFILL if prefilled else _SCORED_TOKENS
+            scoring = dataclasses.replace(params, max_new_tokens=count, logprobs=True)
             [scored] = engine.generate(prompts[:1], scoring)
+            if drafter and nodes and scored.rejected_drafts < (nodes - 1) * (count - nodes):
+                raise RuntimeError("some rounds verified fewer drafts than the tree has room for")
             timed = time_rounds(engine, prompts, params, sizes.rounds, idle=idle and kind == name)
             output = digest(scored.token_ids, scored.logprobs, timed.tokens[: sizes.rounds])
             least = None

@@ -89,7 +89,9 @@ _RULES = (
     _cost("N-gram round, 32 nodes", "ngram-32", "plain", 1.15),
     _cost("DSpark round, 8 nodes", "dspark", "plain", 1.35),
     _cost("DSpark round, 8 nodes, 131,072 tokens", "dspark-long", "plain-long", 1.35),
-    _cost("EAGLE-3 round, 4 nodes", "eagle3", "plain"),
+    _cost("EAGLE-3 round, 4 nodes", "eagle3", "plain", 1.25),
+    _cost("DSpark round, 131,072 tokens prefilled", "dspark-prefilled", "plain-prefilled", 1.35),
+    _cost("EAGLE-3 round, 131,072 tokens prefilled", "eagle3-prefilled", "plain-prefilled", 1.25),
     _Rule(
         "Temperature, top-p and penalties, 8 nodes",
         ("ngram-8-sampled", "ngram-8"),

@@ -48,7 +48,8 @@ def device_seconds(call: Callable[[], Any]) -> float:
         for line in plane.lines
         if "Stream" in line.name
     ]
-    return sum(event.duration_ns for line in streams for event in line.events) / calls / 1e9
+    inside = sum(event.duration_ns for line in streams for event in line.events) / calls / 1e9
+    return inside or seconds_a_call(call)  # With a CUPTI too old for JAX, the trace is empty.
 
 
 def _side_by_side_rate() -> float:
