@@ -207,6 +207,7 @@ def launch(
     warpgroups: int = 1,
     sums_across_warps: bool = False,
     prefetch: Callable[..., None] | None = None,
+    ends_first: bool = False,
     interpret: bool,
 ) -> Callable[..., Any]:
     """The last axis of `grid` varies fastest. Several warpgroups lie along the axis "warpgroup".
@@ -214,11 +215,15 @@ def launch(
     `body` runs only when all earlier kernels have ended. `prefetch` takes the same arguments bar
     the scratch, and may run before that. So it must not read or write, only `async_prefetch`.
     A kernel that has one calls `let_next_start` itself, as it nears the end of its reading.
+
+    With `ends_first` the next kernel doesn't start early. That is for a result that XLA reads as a
+    scalar: its kernels take their inputs for constant, and ptxas may move such a load ahead of
+    their wait.
     """
 
     def in_turn(*refs: Ref, **scratch: Ref) -> None:
         if prefetch is None:
-            let_next_start(True, interpret)
+            let_next_start(not ends_first, interpret)
         elif OVERLAP:
             prefetch(*refs)
         if OVERLAP and not interpret:
