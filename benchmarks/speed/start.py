@@ -30,7 +30,7 @@ def _start(toy: bool, drafter: str) -> None:
         context_length=32 if toy else None,
         max_total_tokens=_POOL_TOKENS,
     ) as engine:
-        engine.warm_up()
+        engine.warm_up(reuse=True)
         print(loading, flush=True)
 
 

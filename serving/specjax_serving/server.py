@@ -115,7 +115,7 @@ def serve(args: argparse.Namespace) -> None:
 
     claim_the_gpus()
     engine = Engine(**commands.engine_options(args))
-    engine.warm_up()
+    engine.warm_up(reuse=True)
     make_responsive()
     if asyncio.run(_serve_until_signalled(engine, options)).fault:
         os._exit(1)  # A stalled thread can't be joined.

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -96,17 +97,15 @@ class Core:
             job.send(error)
         self._jobs.clear()
 
-    def warm_up(self) -> None:
+    def warm_up(self, store: Path | None) -> None:
         rounds = self.scheduler.round_shapes
         previews = [Preview(shape.rows) for shape in rounds]
-        self.runner.prepare(
-            [
-                *self.scheduler.prefill_shapes,
-                *self.planner.decoding_shapes(rounds),
-                *previews,
-                "score",
-            ]
-        )
+        shapes = *self.scheduler.prefill_shapes, *self.planner.decoding_shapes(rounds)
+        programs: list[Program] = [*shapes, *previews, "score"]
+        if store:
+            self.runner.prepare_from_store(programs, store)
+        else:
+            self.runner.prepare(programs)
         self.scheduler.compiled_prefills.update(self.scheduler.prefill_shapes)
 
     def turn(self) -> None:

@@ -1,6 +1,7 @@
 """The public face of the engine."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import os
@@ -19,6 +20,7 @@ from specjax.engine.prompts import Prompt, each_prompt, token_ids
 from specjax.engine.replicas import Replicas
 from specjax.engine.runner import Runner
 from specjax.engine.stats import Stats, stats_of, total
+from specjax.engine.store import in_place_of_jaxs_cache
 from specjax.engine.streams import AsyncStream, Prepared, Stream
 from specjax.errors import InputError
 from specjax.loading.drafter import build_drafter
@@ -154,9 +156,15 @@ class Engine:
         prepared = await asyncio.to_thread(self._prepare, prompts, params, chat_template_kwargs)
         return AsyncStream(self, self._replicas, prepared)
 
-    def warm_up(self) -> None:
-        """Compiles every step now, so that no request ever waits for the compiler."""
-        self._on_each(Core.warm_up)
+    def warm_up(self, *, reuse: bool = False) -> None:
+        """Compiles every step now, so that no request ever waits for the compiler.
+
+        With `reuse`, steps that an earlier process has kept are loaded without being traced, so a
+        patch to specjax at run time would be ignored. Your own drafter or kernels turn it off.
+        """
+        reuse &= self._users_drafter is None and isinstance(self.options.kernels, str)
+        with in_place_of_jaxs_cache() if reuse else contextlib.nullcontext() as store:
+            self._on_each(lambda core: core.warm_up(store))
 
     def flush_cache(self) -> None:
         """Forgets every cached prefix."""

@@ -5,6 +5,8 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -17,6 +19,7 @@ from specjax.engine.compiling import compile_all
 from specjax.engine.memory import Budget
 from specjax.engine.packing import pack, unpack
 from specjax.engine.steps import Guide, Outcome
+from specjax.engine.store import Store
 from specjax.layers.sharding import sharding_of
 from specjax.models.decoder import Decoder
 from specjax.sampling.logprobs import Logprobs
@@ -78,6 +81,25 @@ class Runner:
             start = time.perf_counter()
             self.executables |= compile_all(jobs, self._platform)
             self.compile_seconds += time.perf_counter() - start
+
+    def prepare_from_store(self, programs: Sequence[Program], root: Path) -> None:
+        """`prepare`, which first loads what an earlier process has kept, and keeps the rest."""
+        model, drafter = jax.tree.unflatten(self._structure, self._weights)
+        settings = self._force_single_token, len(self._repeats), self._hidden.shape
+        store = Store.of(root, model.mesh, (model, drafter, self.cache), settings)
+        missing = [p for p in dict.fromkeys(programs) if p not in self.executables]
+        with ThreadPoolExecutor() as threads:
+            found = dict(zip(missing, threads.map(store.load, missing), strict=True))
+            for program, kept in found.items():
+                if kept:
+                    self.executables[program], self._results[program] = kept
+                    if isinstance(program, Shape):
+                        self._unguided[program] = self._placed(pack(self.blank_guide(program)))
+            self.prepare(programs)
+            for program in (program for program, kept in found.items() if not kept):
+                threads.submit(
+                    store.save, program, self.executables[program], self._results[program]
+                )
 
     def fill(self, *arrays: np.ndarray) -> None:
         self.cache = self._admit(self.cache, *arrays)
