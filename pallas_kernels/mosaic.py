@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.experimental.mosaic.gpu as mgpu
-import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 import numpy as np
@@ -26,9 +25,6 @@ MMA_ROWS = 64
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
-# Whether a kernel can start before the last has ended. Older versions put each kernel in a CUDA
-# graph of its own, and no overlap crosses that.
-OVERLAP = jax.__version_info__ >= (0, 12, 1)
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -190,12 +186,6 @@ def cluster_barrier() -> None:
     ptx("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;")
 
 
-def let_next_start(now: jax.Array | bool, interpret: bool) -> None:
-    """Once every block has said so or ended, the next kernel may take any room on the card."""
-    if OVERLAP and not interpret:
-        pl.when(now)(plgpu.griddepcontrol_launch_dependents)
-
-
 def launch(
     body: Callable[..., None],
     *,
@@ -206,33 +196,16 @@ def launch(
     cluster: Mapping[str, int] | None = None,
     warpgroups: int = 1,
     sums_across_warps: bool = False,
-    prefetch: Callable[..., None] | None = None,
-    ends_first: bool = False,
     interpret: bool,
 ) -> Callable[..., Any]:
     """The last axis of `grid` varies fastest. Several warpgroups lie along the axis "warpgroup".
 
-    `body` runs only when all earlier kernels have ended. `prefetch` takes the same arguments bar
-    the scratch, and may run before that. So it must not read or write, only `async_prefetch`.
-    A kernel that has one calls `let_next_start` itself, as it nears the end of its reading.
-
-    With `ends_first` the next kernel doesn't start early. That is for a result that XLA reads as a
-    scalar: its kernels take their inputs for constant, and ptxas may move such a load ahead of
-    their wait.
+    No kernel lets the next start early, by programmatic dependent launch. XLA's own kernels would
+    start too, and ptxas may move their loads ahead of their wait.
     """
-
-    def in_turn(*refs: Ref, **scratch: Ref) -> None:
-        if prefetch is None:
-            let_next_start(not ends_first, interpret)
-        elif OVERLAP:
-            prefetch(*refs)
-        if OVERLAP and not interpret:
-            plgpu.griddepcontrol_wait()
-        body(*refs, **scratch)
-
     several = warpgroups > 1
     return plgpu.kernel(
-        in_turn,
+        body,
         kernel_name=name,
         out_type=out,
         grid=tuple(grid.values()),

@@ -10,8 +10,6 @@ import pytest
 from jax.sharding import AbstractDevice
 
 import pallas_kernels
-from pallas_kernels import mosaic
-from pallas_kernels.latent.hopper import top
 from specjax import (
     CacheLayout,
     Engine,
@@ -103,17 +101,6 @@ def test_experts_and_latent_kernels_lower_for_cuda():
     traced = jax.jit(run).trace(case.q, case.weights, *case.arguments())
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert not re.search(r"dot_general|stablehlo\.sort|top_k", text)
-
-
-def test_nothing_starts_before_the_selected_keys_are_counted():
-    """XLA's next kernel loads the count before it waits."""
-
-    def select(values, ends):
-        return top.top_columns(values, ends, 64, interpret=False)
-
-    text = str(jax.make_jaxpr(select)(jnp.zeros((1, top.CHUNK), int), jnp.ones(1, int)))
-    assert ("griddepcontrol_wait" in text) == mosaic.OVERLAP
-    assert "griddepcontrol_launch_dependents" not in text
 
 
 def mixed_params(count, tokens):

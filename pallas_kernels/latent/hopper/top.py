@@ -190,7 +190,6 @@ def _search(values: jax.Array, ends: jax.Array, k: int, interpret: bool) -> jax.
         kernel,
         name="top_columns",
         sums_across_warps=True,
-        ends_first=True,
         grid={"row": rows},
         out=(jax.ShapeDtypeStruct((rows, k), jnp.int32), jax.ShapeDtypeStruct((rows,), jnp.int32)),
         scratch={

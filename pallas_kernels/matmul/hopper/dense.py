@@ -29,8 +29,6 @@ class Tiles:
     n: int
     k: int
     stages: int
-    prefetched: int  # Steps of the weights that are asked for before the last kernel has ended.
-    notice: int  # How many steps before its end this kernel lets the next start.
 
 
 def padded_rows(rows: int) -> int:
@@ -48,7 +46,7 @@ def choose_tiles(rows: int, n: int, k: int, weights: int, copies: int) -> Tiles:
     fits = (t for t in (256, 192, 128) if k % t == 0 and 4 * t * column_bytes <= _PIPELINE_BYTES)
     tile_k = next(fits, 64)
     stages = min(8, _PIPELINE_BYTES // (tile_k * column_bytes), k // tile_k + 1)
-    return Tiles(tile_rows, tile_n, tile_k, stages, stages * (rows == tile_rows), stages)
+    return Tiles(tile_rows, tile_n, tile_k, stages)
 
 
 def product(
@@ -74,12 +72,6 @@ def product(
     steps, mma_rows = k // tiles.k, max(tiles.rows, MMA_ROWS)
 
     piece = min(tiles.n, _STAGING_BYTES // (mma_rows * jnp.dtype(out_dtype).itemsize))
-
-    def prefetch(windows_ref: Ref, _: Ref, weight_refs: Ref, *rest: Ref) -> None:
-        my_n = pl.ds(jax.lax.axis_index("n") * tiles.n, tiles.n)
-        for step in range(min(tiles.prefetched, steps) if windows_ref is None else 0):
-            for w_ref in weight_refs:
-                plgpu.async_prefetch(w_ref.at[my_n, pl.ds(step * tiles.k, tiles.k)])
 
     @in_window
     def kernel(
@@ -129,8 +121,6 @@ def product(
                 def _() -> None:
                     fetch(step - 1 + tiles.stages, jax.lax.rem(step - 1, tiles.stages))
 
-                mosaic.let_next_start(step == max(steps - tiles.notice, 0), interpret)
-
             return acc[...]
 
         sums = pl.run_scoped(accumulate, plgpu.ACC((mma_rows, len(weights) * tiles.n)))
@@ -159,7 +149,6 @@ def product(
             "buffers": (x_smem, w_smem, out_smem),
             "arrived": plgpu.Barrier(num_arrivals=len(weights) + 1, num_barriers=tiles.stages),
         },
-        prefetch=prefetch,
         interpret=interpret,
     )(
         windows,

@@ -42,8 +42,6 @@ class Tiles:
     units: int  # In a stage.
     stages: int
     sweep: int  # How many runs of 64 weight rows a block takes, one after another.
-    prefetched: int  # These two are as in `dense.Tiles`.
-    notice: int
 
 
 def _stride(units: int) -> int:
@@ -80,9 +78,7 @@ def choose_tiles(
     room = _SHARED_BYTES // resident - sums_bytes
     held = room // (weights * weight_bytes + 2 * UNIT * tile_rows)
     span = _stride(units) if held >= 4 else 1
-    stages = min(max(held, 2), 4) // span
-    prefetched = stages * (windows is None and rows == tile_rows)
-    return Tiles(splits, cluster, tile_rows, span, stages, sweep, prefetched, stages)
+    return Tiles(splits, cluster, tile_rows, span, min(max(held, 2), 4) // span, sweep)
 
 
 def _widened(like: Packed, smems: Sequence[Ref], start: int, interpret: bool) -> jax.Array:
@@ -148,23 +144,6 @@ def product(
     piece = step_k if k % UNIT == 0 else _CHUNK  # Columns of x in one copy.
     pieces, sums_shape = step_k // piece, (MMA_ROWS, tiles.rows)
 
-    def first_step(split: jax.Array | int) -> jax.Array:
-        cut = jax.lax.div(jnp.int32(split * (units // _stride(units))), tiles.splits)
-        return cut * (_stride(units) // tiles.units)
-
-    def of_step(ref: Ref, index: jax.Array) -> Ref:
-        """`index` counts the steps of one block after another."""
-        size = ref.shape[0] // (len(like.words) * steps)
-        return ref.at[pl.ds(index * size, size)]
-
-    def prefetch(_: Ref, x_ref: Ref, weight_refs: Ref, *rest: Ref) -> None:
-        split = jax.lax.axis_index("split") if tiles.cluster > 1 else 0
-        begin = jax.lax.axis_index("n") * steps + first_step(split)
-        for step in range(min(tiles.prefetched, steps // tiles.cluster)):
-            for refs in weight_refs:
-                for ref in refs:
-                    plgpu.async_prefetch(of_step(ref, begin + step))
-
     @in_window
     def kernel(
         window: jax.Array | None,
@@ -185,6 +164,10 @@ def product(
         end_split = first_split + tiles.splits // tiles.cluster
         my_rows = pl.ds(jax.lax.axis_index("rows") * tiles.rows, tiles.rows)
 
+        def first_step(split: jax.Array | int) -> jax.Array:
+            cut = jax.lax.div(jnp.int32(split * (units // _stride(units))), tiles.splits)
+            return cut * (_stride(units) // tiles.units)
+
         # Splits and steps count on through a sweep, whose weights are contiguous.
         begin = first_step(first_split)
         end = first_step(end_split + (tiles.sweep - 1) * tiles.splits)
@@ -196,7 +179,7 @@ def product(
                 index = (skipped + first_block) * steps + step
                 for refs, smems in zip(weight_refs, w_smem, strict=True):
                     for ref, smem in zip(refs, smems, strict=True):
-                        source = of_step(ref, index)
+                        source = ref.at[pl.ds(index * smem.shape[1], smem.shape[1])]
                         plgpu.copy_gmem_to_smem(source, smem.at[stage], arrived.at[stage])
                 in_k = jax.lax.rem(step, steps) if tiles.sweep > 1 else step
                 for i in range(pieces):  # Past K the weights are zero, so any part of x will do.
@@ -217,7 +200,6 @@ def product(
                         plgpu.wgmma_wait(1)
                 plgpu.wgmma_wait(0)
                 fetch(step + tiles.stages)
-                mosaic.let_next_start(step == jnp.maximum(end - tiles.notice, begin), interpret)
 
             return [acc[...] for acc in accs]
 
@@ -284,7 +266,6 @@ def product(
             ),
             "exchange": exchange if tiles.cluster > 1 else None,
         },
-        prefetch=prefetch,
         interpret=interpret,
     )(
         windows,
