@@ -19,6 +19,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from specjax.cli import main
 from specjax_serving.client import Client, SamplingParams
+from specjax_serving.v1 import specjax_pb2 as pb
+from specjax_serving.v1.specjax_pb2_grpc import SpecjaxStub
 from tests.serving.support import assert_settles, eventually, http, paused, running
 from tests.support import FIXTURES, TINY, on_core, tiny_engine, with_nan_token
 
@@ -115,6 +117,21 @@ def test_a_reader_that_takes_nothing_delays_nobody_and_is_dropped(served, stream
             while data := reader.recv(2**20):
                 received += len(data)
     assert received < 100 * 20 * 9000
+
+
+def test_a_grpc_reader_that_takes_nothing_delays_nobody_and_is_dropped(served, monkeypatch):
+    monkeypatch.setattr("specjax_serving.rpc.native._sample", lambda _: pb.Sample(text="a" * 2**21))
+    params = SamplingParams(max_new_tokens=2, ignore_eos=True, n=20)
+    with (
+        running(served, send_timeout=1) as server,
+        grpc.insecure_channel(server.grpc_address) as channel,
+    ):
+        call = SpecjaxStub(channel).GenerateStream(pb.GenerateRequest(text="a", sampling=params))
+        next(call)
+        assert http(server.http_address, "/v1/completions", BRIEF)[0] == 200
+        assert_settles(server)
+        assert grpc_code(lambda: list(call)) == "UNAVAILABLE"
+        assert "nobody was reading" in call.details()
 
 
 def test_a_client_that_hangs_up_frees_its_request(server, served):
