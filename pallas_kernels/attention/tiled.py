@@ -56,11 +56,11 @@ class Attention:
         kv_heads: int,
     ) -> tuple[jax.Array, jax.Array]:
         q, new_kv = rotated(qkv, rotary, kv_heads)
-        scales = jnp.ones(2) if rotary.cache_scales is None else rotary.cache_scales
         batch, tokens, _, group, width = q.shape
         kv, visible = new_kv, None if branches is None else branches.visible
         if branches is not None and branches.earlier is not None:
             kv = jnp.concatenate([branches.earlier, new_kv], axis=3)
+        scales = jnp.ones(2) if rotary.cache_scales is None else rotary.cache_scales
         q = q.swapaxes(1, 2).reshape(batch, kv_heads, tokens * group, width)
         scale = scales[:1] * (width**-0.5 / math.log(2))
         out = self.kernel(q, contain(kv), past, visible, scale, group, width)
