@@ -42,6 +42,20 @@ def test_rows_have_the_same_bits_at_any_row_count(kernels, kind):
             np.testing.assert_array_equal(part, whole[5 : 5 + rows])
 
 
+@pytest.mark.parametrize("n", [240, 1024, 1099])
+def test_the_long_tasks_of_one_or_two_rows_have_the_bits_of_short_ones(kernels, n):
+    x, gate, up, bias = normal(0, 3, 150), normal(1, n, 150), normal(2, n, 150), normal(3, n)
+
+    def both(x):
+        biased = kernels.matmul(x, gate, bias, out_dtype=jnp.float32)
+        return np.hstack([biased, wide(kernels.gated_matmul(x, gate, up))])
+
+    full = both(x)
+    assert error(full[:, :n], wide(x) @ wide(gate).T + wide(bias)) < 1e-6
+    for rows in (1, 2):
+        np.testing.assert_array_equal(both(x[:rows]), full[:rows])
+
+
 def test_groups_of_any_size(kernels):
     x = normal(0, 3, 200)
     for kind, group in (("int4", 48), ("fp4", 10), ("fp8", 1)):

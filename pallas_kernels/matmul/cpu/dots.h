@@ -108,7 +108,8 @@ void dots(const Tile& given, const float* x, long x_stride, float* sums, long su
   constexpr int AT_ONCE = ROOM >= 8 && !Format::SCALED ? 8 : ROOM >= 4 ? 4 : 2;
   constexpr int BYTES = AT_ONCE * Format::BYTES, LINES = ceil_div(BYTES, 64);
   const char* ahead = prefetch.next;
-  const long pace = prefetch.pace * BYTES / (64 * LINES), gap = prefetch.span / LINES;
+  constexpr int RUNS = most(LINES, 4);
+  const long pace = ceil_div(prefetch.pace * BYTES, 64 * RUNS), gap = prefetch.span / RUNS;
   Floats totals[ROWS][TILE];
 
   for (int first = 0; first < TILE; first += AT_ONCE) {
@@ -120,7 +121,7 @@ void dots(const Tile& given, const float* x, long x_stride, float* sums, long su
 
     const float* inputs = x;
     for (long step = 0; step < tile.steps; step++) {
-      UNROLLED (i, LINES) __builtin_prefetch(ahead + i * gap, 0, 2);
+      UNROLLED (i, LINES) __builtin_prefetch(ahead + ((step * LINES + i) & (RUNS - 1)) * gap, 0, 2);
       ahead += pace;
       Format readers[AT_ONCE];
       UNROLLED (w, AT_ONCE) readers[w].read(codes[w] + step * Format::BYTES, tile, first + w, step);

@@ -12,6 +12,10 @@ namespace {
 constexpr long CHUNK = 1024;  // Columns. A chunk of MOST_ROWS inputs stays in the first cache.
 constexpr long BLOCK = 32;    // The rows of weights in a task.
 
+// With this few rows of inputs, only memory counts. The processor fetches ahead best by itself,
+// along many long runs at once. So a task is then longer, and a tile's rows lie far apart in it.
+constexpr long FEW_ROWS = 2, LONG_BLOCK = 256;
+
 enum Kind { DENSE, FP8, FP4, INT4 };
 
 struct Loops {
@@ -86,8 +90,8 @@ struct Matrix {
     reorder(wide, to, padded);
   }
 
-  // sums [rows, BLOCK] = staged x [rows] times `count` rows of weights, from `first` on.
-  void multiply(long first, long count, const float* x, long rows, float* sums) const {
+  // sums [rows, room] = staged x [rows] times `count` rows of weights, from `first` on.
+  void multiply(long first, long count, const float* x, long rows, float* sums, long room) const {
     long scale_room = scales ? BLOCK * groups + LANES : 0;
     Scratch<> wide_scales(2 * scale_room);
     float* shifts = wide_scales + scale_room;
@@ -96,22 +100,21 @@ struct Matrix {
     // A last step that is cut short reads a padded copy.
     const char* start = codes.data + first * row_bytes;
     const long whole_steps = row_bytes / loops.step_bytes, chunk_steps = CHUNK / step_columns;
-    char ends[BLOCK][sizeof(Words)];
+    char ends[LONG_BLOCK][sizeof(Words)];
     for (long w = 0; whole_steps < steps && w < count; w++) {
       store(ends[w], Words{});
       memcpy(ends[w], start + w * row_bytes + whole_steps * loops.step_bytes,
              row_bytes % loops.step_bytes);
     }
 
-    // With one or two rows, only memory counts. The processor fetches ahead best by itself, along
-    // many far-apart runs at once. So a tile then takes every fourth row, and all of K in one go.
+    // A tile that is spread takes all of K in one go.
     const long turns = ceil_div(rows, MOST_ROWS), tiles = ceil_div(count, TILE);
-    const bool spread = kind == DENSE && rows <= 2 && count == BLOCK;
+    const bool spread = kind == DENSE && rows <= FEW_ROWS && count % TILE == 0;
     const long spacing = spread ? tiles : 1, together = spread ? 1 : tiles;
     Prefetch prefetch{start + count * row_bytes, count * row_bytes, ceil_div(64, turns)};
     if (spread) prefetch = {start, 0, 0};
 
-    memset(sums, 0, 4 * rows * BLOCK);
+    memset(sums, 0, 4 * rows * room);
     for (long begin = 0; begin < tiles; begin += together) {
       for (long step = 0, length; step < steps; step += length) {
         const bool cut = step == whole_steps;
@@ -125,15 +128,16 @@ struct Matrix {
             Tile tile{from + w * stride,  spacing * stride,         count - w,           length,
                       step_groups + step, wide_scales + w * groups, shifts + w * groups, groups};
             loops.by_rows[some - 1](tile, x + row * x_stride + step * step_columns, x_stride,
-                                    sums + row * BLOCK + t * TILE, BLOCK, prefetch);
+                                    sums + row * room + t * TILE, room, prefetch);
           }
         }
       }
     }
-    for (float* row = sums; spread && row < sums + rows * BLOCK; row += BLOCK) {
-      float by_tile[BLOCK / TILE][TILE];
-      memcpy(by_tile, row, sizeof by_tile);
-      for (long w = 0; w < BLOCK; w++) row[w] = by_tile[w % (BLOCK / TILE)][w / (BLOCK / TILE)];
+    for (float* row = sums; spread && row < sums + rows * room; row += room) {
+      float by_tile[LONG_BLOCK / TILE][TILE];
+      memcpy(by_tile, row, 4 * count);
+      for (long t = 0; t < tiles; t++)
+        UNROLLED (w, TILE) row[w * tiles + t] = by_tile[t][w];
     }
     if (kind == FP8 || gains) apply_gains(first, count, rows, sums);
   }
@@ -186,27 +190,34 @@ void Product::run(const Call& call, const Array& x, const long* sources, long wi
   });
   const float* staged_for_up = apart ? staged_apart : staged;
 
-  const long blocks = ceil_div(outputs, BLOCK);
+  // Long tasks are cut evenly, the same number for each thread.
+  long block = BLOCK;
+  if (matrix.kind == DENSE && up.kind == DENSE && rows <= FEW_ROWS) {
+    long tasks = call.threads * ceil_div(outputs, call.threads * LONG_BLOCK);
+    block = most(round_up(ceil_div(outputs, tasks), TILE), BLOCK);
+  }
+  static_assert(FEW_ROWS * LONG_BLOCK <= BAND * BLOCK);
+  const long blocks = ceil_div(outputs, block), room = round_up(block, LANES);
   call.parallel(band_count * blocks, rows * outputs * width, [&](long task) {
     const auto [row, some, base] = bands[task / blocks];
-    const long first = task % blocks * BLOCK, count = least(BLOCK, outputs - first);
+    const long first = task % blocks * block, count = least(block, outputs - first);
     alignas(64) float sums[BAND * BLOCK], other[BAND * BLOCK];
-    matrix.multiply(base + first, count, staged + row * matrix.x_stride, some, sums);
+    matrix.multiply(base + first, count, staged + row * matrix.x_stride, some, sums, room);
     if (gated) {
-      up.multiply(base + first, count, staged_for_up + row * up.x_stride, some, other);
-      for (long i = 0; i < some * BLOCK; i += LANES) {
+      up.multiply(base + first, count, staged_for_up + row * up.x_stride, some, other, room);
+      for (long i = 0; i < some * room; i += LANES) {
         Floats gate = load(sums + i);
         store(sums + i, gate / (1 + exponential(-gate)) * load(other + i));
       }
     } else if (bias) {
-      memset(other, 0, 4 * BLOCK);
+      memset(other, 0, 4 * room);
       widen(bias.type, bias.at(first), other, count);
-      for (long i = 0; i < some * BLOCK; i += LANES)
-        store(sums + i, load(sums + i) + load(other + i % BLOCK));
+      for (float* to = sums; to < sums + some * room; to += room)
+        for (long i = 0; i < room; i += LANES) store(to + i, load(to + i) + load(other + i));
     }
     for (long r = row; r < row + some; r++) {
       char* to = out.at((targets ? targets[r] : r) * outputs + first);
-      narrow(out.type, sums + (r - row) * BLOCK, to, count);
+      narrow(out.type, sums + (r - row) * room, to, count);
     }
   });
 }
