@@ -81,6 +81,9 @@ class Runner:
             start = time.perf_counter()
             self.executables |= compile_all(jobs, self._platform)
             self.compile_seconds += time.perf_counter() - start
+        for shape in self.executables:
+            if isinstance(shape, Shape) and shape not in self._unguided:
+                self._unguided[shape] = self._placed(pack(self.blank_guide(shape)))
 
     def prepare_from_store(self, programs: Sequence[Program], root: Path) -> None:
         """`prepare`, which first loads what an earlier process has kept, and keeps the rest."""
@@ -93,8 +96,6 @@ class Runner:
             for program, kept in found.items():
                 if kept:
                     self.executables[program], self._results[program] = kept
-                    if isinstance(program, Shape):
-                        self._unguided[program] = self._placed(pack(self.blank_guide(program)))
             self.prepare(programs)
             for program in (program for program, kept in found.items() if not kept):
                 threads.submit(
@@ -196,7 +197,6 @@ class Runner:
         if isinstance(program, Preview):
             return lower(lambda _, *args: [propose(*args)], [self.cache, batch])
         guide = self.blank_guide(program)
-        self._unguided[program] = self._placed(pack(guide))
         function: Callable[..., Any] = functools.partial(
             steps.rounds,
             force=self._force_single_token,
