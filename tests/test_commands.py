@@ -15,6 +15,7 @@ import pytest
 import specjax.step.round
 from specjax import EngineError, SamplingParams, load_model, load_tokenizer
 from specjax.cli import main
+from specjax.eval import floor
 from specjax.eval.compare import first_difference
 from tests import oracle
 from tests.support import FIXTURES, TINY, copy_of
@@ -132,6 +133,13 @@ def test_round_cost_and_kernels_report_against_the_floor(capsys, tmp_path):
         "prefill",
     }
     assert all(min(row["ours_us"], row["xla_us"], row["floor_us"]) > 0 for row in rows)
+
+
+def test_an_empty_gpu_trace_is_reported_and_the_clock_used(caplog, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(floor, "seconds_a_call", lambda call: 0.25)
+    assert floor.device_seconds(lambda: np.zeros(1)) == 0.25
+    assert "the trace is empty" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["decode_with_parts", "custom_drafter"])

@@ -1,5 +1,6 @@
 """The device's limits, measured in the same run as whatever is compared with them."""
 
+import logging
 import statistics
 import tempfile
 import time
@@ -14,6 +15,8 @@ from jax.typing import DTypeLike
 from specjax.layers.experts import MixtureOfExperts
 from specjax.loading.room import device_bytes
 from specjax.models.decoder import Decoder
+
+logger = logging.getLogger(__name__)
 
 
 def seconds_a_call(call: Callable[[], Any], budget: float = 0.1) -> float:
@@ -49,7 +52,9 @@ def device_seconds(call: Callable[[], Any]) -> float:
         if "Stream" in line.name
     ]
     inside = sum(event.duration_ns for line in streams for event in line.events) / calls / 1e9
-    return inside or seconds_a_call(call)  # With a CUPTI too old for JAX, the trace is empty.
+    if not inside:
+        logger.warning("Timing by the clock, as the trace is empty. Is CUPTI too old for JAX?")
+    return inside or seconds_a_call(call)
 
 
 def _side_by_side_rate() -> float:
