@@ -72,8 +72,8 @@ class BlockDrafter(LearnedDrafter[BlockModel]):
         tokens = pad_rows(self.kernels, self.model.block_tokens(anchors))
         hidden = self.model(self.kernels, self.model.vocabulary.embed(self.kernels, tokens), attend)
         levels = slice(size - config.drafts, size - config.drafts + self.shape.steps)
-        logits = self.logits(hidden, batch, size)
-        return unpad_rows(hidden, batch, size)[:, levels], logits[:, levels]
+        hidden = unpad_rows(hidden, batch, size)[:, levels]
+        return hidden, self.logits(pad_rows(self.kernels, hidden), *hidden.shape[:2])
 
     def _corrected(self, context: Context, scores: jax.Array, states: jax.Array) -> jax.Array:
         """Adds the Markov head's logits for states [batch, nodes, rank]."""
