@@ -12,6 +12,7 @@ from scipy.special import log_expit, log_softmax
 from specjax import Drafter, SamplingParams, Tree
 from specjax.drafters.copying import WithCopying
 from specjax.drafters.search import likeliest
+from specjax.layers.ranking import best
 from tests import oracle
 from tests.drafting import (
     CHAIN,
@@ -48,6 +49,16 @@ def every_path(drafter, hidden, logits, root, params):
         both = np.concatenate([np.tile(hidden[level], (len(before), 1)), into[before]], axis=1)
         total, before = total[..., None] + beliefs + log_expit(both @ weights.T + bias), ids
         yield total[0]
+
+
+@pytest.mark.parametrize("size", [200, 512])
+def test_the_best_scores_come_in_a_stable_sorts_order(size):
+    scores = np.random.default_rng(0).integers(1, 40, (3, size)).astype(np.float32)
+    scores[0, :5], scores[1, 9:] = np.nan, -np.inf
+    values, places = best(jnp.array(scores), 32)
+    scores[0, :5] = -np.inf
+    np.testing.assert_array_equal(places, np.argsort(-scores, stable=True)[:, :32])
+    np.testing.assert_array_equal(values, -np.sort(-scores)[:, :32])
 
 
 @pytest.mark.parametrize("shortlist", [None, 100])

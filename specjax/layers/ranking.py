@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+_FEW = 256  # With more, a CPU sorts sooner than it compares every pair.
+
 
 def ranks(scores: jax.Array) -> jax.Array:
     """How many of the last axis come before each score: the higher ones, and earlier equals."""
@@ -17,6 +19,15 @@ def best(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
     if k == 1:
         return scores.max(axis=-1, keepdims=True), scores.argmax(axis=-1, keepdims=True)
+    if scores.shape[-1] <= _FEW:
+        return _best_by_rank(scores, k)
+    k = min(k, scores.shape[-1])
+    return jax.lax.platform_dependent(
+        scores, cpu=lambda x: tuple(jax.lax.top_k(x, k)), default=lambda x: _best_by_rank(x, k)
+    )
+
+
+def _best_by_rank(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     index = jnp.arange(scores.shape[-1])
     chosen = ranks(scores)[..., None, :] == index[:k, None]
     values = jnp.where(chosen, scores[..., None, :], 0).sum(axis=-1)
