@@ -32,9 +32,10 @@ class Simulation:
     rows: int = 1
     sleeps: bool = True
     prefill: float = 0.007  # A token.
+    chunk: int = 1  # A prefill is padded to a multiple of it.
 
     def __post_init__(self):
-        self.tuner, self.generator = Tuner(NODES, self.sleeps), np.random.default_rng(0)
+        self.tuner, self.generator = Tuner(NODES, self.sleeps, self.chunk), np.random.default_rng(0)
         self.missed, self.made = [0] * self.rows, self.generator.integers(300, size=self.rows)
         for _ in range(2):
             self.tuner.timed(Shape(1, 512), 512 * self.prefill)
@@ -45,7 +46,8 @@ class Simulation:
         for _ in range(rounds):
             choice = self.tuner.choose(self.rows, self.missed)
             if choice.catch_up:
-                time += 2 + self.prefill * sum(self.missed[row] for row in choice.catch_up)
+                missed = sum(self.missed[row] for row in choice.catch_up)
+                time += 2 + self.prefill * (missed + -missed % self.chunk)
                 self.missed = [0 if i in choice.catch_up else m for i, m in enumerate(self.missed)]
             informed = np.array(self.missed) == 0
             lengths = np.minimum(self.generator.geometric(1 - chance, self.rows), choice.nodes)
@@ -88,6 +90,11 @@ def test_a_bad_start_does_not_put_a_narrowly_paying_drafter_to_sleep():
     simulation = Simulation({1: 1, 16: 1.7}, prefill=0.06)  # As on a CPU.
     simulation.speed(0, rounds=6)
     assert simulation.speed(0.6, rounds=400) > 1.35
+
+
+def test_trials_allow_for_the_padding_of_the_prefill_that_catches_up():
+    simulation = Simulation({1: 1, 16: 1.8}, prefill=0.2, chunk=64)  # As on a slow CPU.
+    assert simulation.speed(0.57, rounds=20000) > 0.97 / (1 - 0.57) / 1.8
 
 
 def test_a_middle_width_wins_when_rows_are_dear():

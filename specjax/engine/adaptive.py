@@ -79,10 +79,13 @@ class Choice:
 
 
 class Tuner:
-    """A drafter that `sleeps` neither proposes nor observes in rounds of one node."""
+    """A drafter that `sleeps` neither proposes nor observes in rounds of one node.
 
-    def __init__(self, nodes: int, sleeps: bool) -> None:
-        self.nodes, self.sleeps = nodes, sleeps
+    It catches up by a prefill, which is padded to a multiple of `least_prefill` tokens or more.
+    """
+
+    def __init__(self, nodes: int, sleeps: bool, least_prefill: int = 1) -> None:
+        self.nodes, self.sleeps, self._least_prefill = nodes, sleeps, least_prefill
         self._acceptance = Acceptance(nodes, _LONG_MEMORY if sleeps else 0.6)
         self._seconds: dict[Shape, collections.deque[float]] = {}
         self._last_run: dict[Shape, int] = {}
@@ -168,4 +171,5 @@ class Tuner:
             for shape, seconds in self._seconds.items()
             if shape.prefill_width and seconds
         ]
-        return 2 * plain_step + tokens * min(rates, default=0) if tokens else 0
+        padded = tokens + -tokens % self._least_prefill
+        return 2 * plain_step + padded * min(rates, default=0) if tokens else 0

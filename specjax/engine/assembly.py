@@ -78,7 +78,9 @@ def new_core(
     # Launching a round on a GPU can take the host longer than a small model takes to run it.
     repeats = range(fixed or 1, 1 + (fixed or (4 if model.device.platform == "gpu" else 1)))
     adapts = adapts and drafter.num_nodes > 1 and not options.fixes_width
-    tuner = Tuner(drafter.num_nodes, keeps_state(drafter)) if adapts else None
+    scheduler = Scheduler(capacity)
+    least_prefill = scheduler.prefill_shapes[0].prefill_width or 1
+    tuner = Tuner(drafter.num_nodes, keeps_state(drafter), least_prefill) if adapts else None
     runner = new_runner(model, drafter, budget, forced, repeats[-1])
-    planner = Planner(Scheduler(capacity), tuner, repeats)
+    planner = Planner(scheduler, tuner, repeats)
     return Core(runner, planner, model.config, overlap=not options.disable_overlap_schedule)
