@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-_FEW = 256  # With more, a CPU sorts sooner than it compares every pair.
+_MANY = 512  # From so many on, a CPU sorts sooner than it compares every pair.
 
 
 def ranks(scores: jax.Array) -> jax.Array:
@@ -19,7 +19,7 @@ def best(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
     if k == 1:
         return scores.max(axis=-1, keepdims=True), scores.argmax(axis=-1, keepdims=True)
-    if scores.shape[-1] <= _FEW:
+    if scores.shape[-1] < _MANY:
         return _best_by_rank(scores, k)
     k = min(k, scores.shape[-1])
     return jax.lax.platform_dependent(
