@@ -79,11 +79,9 @@ class Runner:
         if jobs:
             logger.info("Compiling %d step%s.", len(jobs), "s" * (len(jobs) > 1))
             start = time.perf_counter()
-            self.executables |= compile_all(jobs, self._platform)
+            for program, executable in compile_all(jobs, self._platform).items():
+                self._add(program, executable)
             self.compile_seconds += time.perf_counter() - start
-        for shape in self.executables:
-            if isinstance(shape, Shape) and shape not in self._unguided:
-                self._unguided[shape] = self._placed(pack(self.blank_guide(shape)))
 
     def prepare_from_store(self, programs: Sequence[Program], root: Path) -> None:
         """`prepare`, which first loads what an earlier process has kept, and keeps the rest."""
@@ -95,7 +93,8 @@ class Runner:
             found = dict(zip(missing, threads.map(store.load, missing), strict=True))
             for program, kept in found.items():
                 if kept:
-                    self.executables[program], self._results[program] = kept
+                    executable, self._results[program] = kept
+                    self._add(program, executable)
             self.prepare(programs)
             for program in (program for program, kept in found.items() if not kept):
                 threads.submit(
@@ -147,6 +146,11 @@ class Runner:
         tree = Tree(*(np.zeros(size, dtype) for dtype in (np.int32, np.int32, bool, np.float32)))  # type: ignore[arg-type]
         allowed = np.full((*size, -(-self._vocab_size // 32)), 2**32 - 1, np.uint32)
         return Guide(np.zeros(shape.rows, bool), tree, allowed)
+
+    def _add(self, program: Program, executable: jax.stages.Compiled) -> None:
+        self.executables[program] = executable
+        if isinstance(program, Shape):
+            self._unguided[program] = self._placed(pack(self.blank_guide(program)))
 
     def _placed(self, tree: Any) -> Any:
         """Puts arrays on the mesh, but for those that lie on it already."""
