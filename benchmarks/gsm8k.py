@@ -20,7 +20,6 @@ from pathlib import Path
 
 from benchmarks.speed import cores
 from specjax import Engine, SamplingParams, commands
-from specjax.engine.core import Core
 from specjax.errors import check_choice
 from specjax.eval import targets
 from specjax.eval.gsm8k import data
@@ -68,16 +67,9 @@ RUNS = {
 }
 
 
-def keep_two_shapes(core: Core) -> None:
-    """A full round, and a prefill of several questions. Smaller steps are padded to them."""
-    scheduler = core.scheduler
-    scheduler.round_shapes = scheduler.round_shapes[-1:]
-    scheduler.prefill_shapes = scheduler.prefill_shapes[-2:][:1]
-
-
 def by_engine(name: str, options: dict, exam: Exam, journal: Journal) -> None:
     with Engine(**options) as engine:
-        cores.on_core(engine, keep_two_shapes)
+        cores.on_core(engine, cores.keep_two_shapes)
         clients = 2 * engine.max_running_requests
         asyncio.run(sit(targets.of_engine(engine), exam, journal, name, clients))
 

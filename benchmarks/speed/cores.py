@@ -43,6 +43,13 @@ def keep_largest_shapes(core: Core, *, decodes: bool = True) -> None:
     scheduler.round_shapes = scheduler.round_shapes[-1:] if decodes else []
 
 
+def keep_two_shapes(core: Core) -> None:
+    """A full round, and a prefill of several prompts. Smaller steps are padded to them."""
+    scheduler = core.scheduler
+    scheduler.round_shapes = scheduler.round_shapes[-1:]
+    scheduler.prefill_shapes = scheduler.prefill_shapes[-2:][:1]
+
+
 def run_every_shape(core: Core) -> None:
     """On padding alone, since a program's first run also loads it."""
     scheduler = core.scheduler
