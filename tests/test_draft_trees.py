@@ -61,11 +61,10 @@ def test_the_best_scores_come_in_a_stable_sorts_order(size):
     np.testing.assert_array_equal(values, -np.sort(-scores)[:, :32])
 
 
-@pytest.mark.parametrize("shortlist", [None, 100])
-def test_a_block_tree_holds_the_best_of_all_paths(shortlist):
+def test_a_block_tree_holds_the_best_of_all_paths():
     shape = {"speculative_eagle_topk": 15, "speculative_num_draft_tokens": 16}
     drafter = drafter_for("speculators-dspark", **shape).inner
-    drafter.shortlist, params = shortlist, SamplingParams(temperature=0.6, seed=3)
+    params = SamplingParams(temperature=0.6, seed=3)
     ids = np.asarray(drafter.token_ids)
 
     @jax.jit

@@ -6,33 +6,16 @@ import jax.numpy as jnp
 from pallas_kernels import Branches
 from specjax.drafters.base import CacheLayout, Context, Observed
 from specjax.drafters.learned import LearnedDrafter
-from specjax.drafters.search import Children, Frontier, TreeShape, grow, grow_among, likeliest
+from specjax.drafters.search import Children, Frontier, grow, likeliest
 from specjax.drafters.tree import Tree
 from specjax.layers.blocks import Attention, pad_rows, unpad_rows
 from specjax.layers.paged import PagedKV
 from specjax.models.block import BlockModel
-from specjax.models.decoder import Decoder
 from specjax.sampling.choose import scale
 
 
 class BlockDrafter(LearnedDrafter[BlockModel]):
-    """Its state is a pool with the context's keys and values.
-
-    With a `shortlist`, only so many tokens of each level compete, picked before their parents are
-    known. That spares a Markov head its pass over the vocabulary at every level.
-    """
-
-    def __init__(
-        self,
-        model: BlockModel,
-        target: Decoder,
-        shape: TreeShape,
-        token_ids: jax.Array | None = None,
-        shortlist: int | None = None,
-    ) -> None:
-        super().__init__(model, target, shape, token_ids)
-        # Without a Markov head the parent makes no difference, so nothing is lost.
-        self.shortlist = shortlist if model.config.markov_rank else shape.top_k
+    """Its state is a pool with the context's keys and values."""
 
     def init_state(self, layout: CacheLayout) -> jax.Array:
         return self.new_pool(layout)
@@ -52,8 +35,26 @@ class BlockDrafter(LearnedDrafter[BlockModel]):
         anchors = context.tokens_at(context.positions[:, None])
         hidden, logits = self.run_block(state, context, anchors[:, 0])
         scores = scale(logits, context.sampling.temperature) + self.noise(context)
-        search = self._search_shortlists if self.shortlist else self._search_vocabulary
-        return search(context, anchors, hidden, scores)
+        markov, top_k = self.model.config.markov_rank, self.shape.top_k
+        # Without a Markov head the parent makes no difference, so one pass serves every level.
+        of_any_parent = None if markov else likeliest(scores, top_k)
+
+        def children(parents: jax.Array, level: int) -> Children:
+            if of_any_parent:
+                states, shape = None, (*parents.shape, of_any_parent[0].shape[-1])
+                found, beliefs = (jnp.broadcast_to(x[:, level, None], shape) for x in of_any_parent)
+            else:
+                # The whole vocabulary, since the base logits say little about what this favours.
+                states = self.model.markov_state(parents)
+                corrected = self._corrected(context, scores[:, level, None], states)
+                found, beliefs = likeliest(corrected, top_k)
+            confidence = self._confidence(hidden[:, level, None], states)
+            return self.target_ids(found), beliefs + confidence
+
+        def extend(_: None, nodes: Frontier) -> tuple[None, Children]:
+            return None, children(nodes.tokens, nodes.depth)
+
+        return grow(self.shape, children(anchors, 0), extend, None, self.deepest(context))
 
     def run_block(
         self, pool: jax.Array, context: Context, anchors: jax.Array
@@ -85,52 +86,6 @@ class BlockDrafter(LearnedDrafter[BlockModel]):
         if not self.model.config.confidence:
             return 0.0
         return jax.nn.log_sigmoid(self.model.confidence_logit(hidden, states))[..., None]
-
-    def _search_vocabulary(
-        self, context: Context, anchors: jax.Array, hidden: jax.Array, scores: jax.Array
-    ) -> Tree:
-        def children(parents: jax.Array, level: int) -> Children:
-            states = self.model.markov_state(parents)
-            corrected = self._corrected(context, scores[:, level, None], states)
-            found, beliefs = likeliest(corrected, self.shape.top_k)
-            return self.target_ids(found), beliefs + self._confidence(
-                hidden[:, level, None], states
-            )
-
-        def extend(_: None, nodes: Frontier) -> tuple[None, Children]:
-            return None, children(nodes.tokens, nodes.depth)
-
-        return grow(self.shape, children(anchors, 0), extend, None, self.deepest(context))
-
-    def _search_shortlists(
-        self, context: Context, anchors: jax.Array, hidden: jax.Array, scores: jax.Array
-    ) -> Tree:
-        assert self.shortlist
-        if self.model.config.markov_rank:
-            found, states, beliefs = self._pairs(context, anchors, scores, self.shortlist)
-        else:
-            found, beliefs = likeliest(scores, self.shortlist)
-            states, beliefs = None, beliefs[:, :, None]
-        beliefs += self._confidence(hidden[:, :, None], states)
-        return grow_among(self.shape, self.target_ids(found), beliefs, self.deepest(context))
-
-    def _pairs(
-        self, context: Context, anchors: jax.Array, scores: jax.Array, size: int
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The shortlists [batch, steps, size], their parents' Markov states, and the beliefs."""
-        assert self.model.markov_out is not None
-        # A guess at each parent lets in tokens that only the Markov head makes likely.
-        guesses = self.target_ids(likeliest(scores[:, :-1], 1)[0][..., 0])
-        states = self.model.markov_state(jnp.concatenate([anchors, guesses], axis=1))
-        found, _ = likeliest(self._corrected(context, scores, states), size)
-
-        first = jnp.broadcast_to(anchors[..., None], found[:, :1].shape)
-        parents = jnp.concatenate([first, self.target_ids(found[:, :-1])], axis=1)
-        states, rows = self.model.markov_state(parents), self.model.markov_out[...][found]
-        pairs = jnp.sum(states[..., None, :].astype(jnp.float32) * rows[:, :, None], axis=-1)
-        pairs = scale(pairs.reshape(len(found), -1, size), context.sampling.temperature)
-        base = jnp.take_along_axis(scores, found, axis=-1)[:, :, None]
-        return found, states, jax.nn.log_softmax(base + pairs.reshape(*found.shape, size))
 
 
 def _recent(cached: PagedKV, window: int) -> PagedKV:

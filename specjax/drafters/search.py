@@ -86,28 +86,6 @@ def grow[Carry](
     return Tree.best_of(tokens, parents, scores, shape.nodes)
 
 
-def grow_among(shape: TreeShape, tokens: jax.Array, beliefs: jax.Array, deepest: jax.Array) -> Tree:
-    """`grow`, where each level's tokens [batch, steps, size] and all beliefs are known ahead.
-
-    beliefs[b, level, i, j] is that in the level's token j after token i of the level before. The
-    root counts as token 0, and an axis of length one stands for every i.
-    """
-    batch, steps, size = tokens.shape
-    beliefs = jnp.broadcast_to(beliefs, (batch, steps, size, size))
-
-    # Meanwhile a token goes by its place in all the levels, laid end to end.
-    def children(parents: jax.Array, level: int) -> Children:
-        picked = beliefs[jnp.arange(batch)[:, None], level, parents % size]
-        return level * size + jnp.indices(picked.shape)[2], picked
-
-    def extend(_: None, nodes: Frontier) -> tuple[None, Children]:
-        return None, children(nodes.tokens, nodes.depth)
-
-    tree = grow(shape, children(jnp.zeros((batch, 1), int), 0), extend, None, deepest)
-    found = jnp.take_along_axis(tokens.reshape(batch, -1), tree.tokens, axis=1)
-    return dataclasses.replace(tree, tokens=found)
-
-
 def append_keys(earlier: KeysValues | None, kv: KeysValues) -> KeysValues:
     """Both are as in `Activations`."""
     return kv if earlier is None else jax.tree.map(lambda *x: jnp.concatenate(x, 4), earlier, kv)

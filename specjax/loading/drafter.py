@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 from specjax.drafters import Drafter, NgramDrafter, StandaloneDrafter
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.copying import WithCopying
-from specjax.drafters.search import TreeShape
 from specjax.drafters.shifted import ShiftedDrafter
 from specjax.errors import InputError
 from specjax.loading import tree_shape
@@ -153,7 +152,7 @@ class _Builder:
         if isinstance(model, BlockModel):
             if target.kernels.name == "hopper":
                 pad_markov_rank(model)
-            drafter = BlockDrafter(model, target, shape, ids, _shortlist(model.config, shape))
+            drafter = BlockDrafter(model, target, shape, ids)
         else:
             drafter = ShiftedDrafter(model, target, shape, ids)
         asked = options.speculative_num_draft_tokens or _FEWEST_NODES_TO_COPY
@@ -194,10 +193,6 @@ def _unnamed_kind(tensors: Tensors | None, algorithm: str) -> str:
         return "EAGLE"
     wants_head = EMBEDDING not in tensors or algorithm in ("EAGLE", "NEXTN")
     return "NEXTN" if wants_head and mtp_prefix(tensors) else "STANDALONE"
-
-
-def _shortlist(config: BlockConfig, shape: TreeShape) -> int | None:
-    return None if shape.top_k == 1 or config.markov_rank > 64 else max(32, shape.top_k)
 
 
 def _same_tokens(a: Tokenizer, b: Tokenizer) -> bool:
