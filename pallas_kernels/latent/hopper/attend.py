@@ -1,8 +1,8 @@
-"""Latent attention by a `Plan`: one kernel for the parts, and one that merges them.
+"""Latent attention by a `Plan`: the kernel that computes each tile's parts.
 
-A tile's sums need two warpgroups' registers, so each keeps half of the value columns. In a step
-the first weighs the keys while the second starts to fetch the next, and then both add values.
-Shared memory has no room for a third block of keys, so that one waits in the L2 cache.
+Four warpgroups work on different steps at once. One fetches a step's keys, one weighs them, and two
+add their values, half of the columns each, since a tile's sums need the registers of both. Shared
+memory has room for two blocks of keys only.
 """
 
 import math
@@ -15,13 +15,15 @@ import jax.numpy as jnp
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention.hopper import order
-from pallas_kernels.attention.hopper.combine import merge_parts
 from pallas_kernels.attention.hopper.order import BLOCK, Part
 from pallas_kernels.latent.hopper import gather
+from pallas_kernels.latent.hopper.combine import combine
 from pallas_kernels.latent.hopper.keys import Keys
 from pallas_kernels.latent.hopper.plan import Job, Plan, by_row
 from pallas_kernels.latent.hopper.shares import fill_the_card
 from pallas_kernels.mosaic import MATRIX, MMA_ROWS, PER_ROW, Ref, pad_to, round_up
+
+_ADDING_REGISTERS = 184  # A thread's. The four warpgroups have 128 on average.
 
 
 class _Own(NamedTuple):
@@ -33,9 +35,30 @@ class _Own(NamedTuple):
 
 class _Shared(NamedTuple):
     q: Ref  # [1, 64, width]
-    keys: Ref  # [2, 64, width]: this step's and the next's
+    keys: Ref  # [2, 64, width], for even and odd steps
     weights: Ref  # [64, 64]
     top_and_sum: Ref  # float32 [2, 64]
+
+
+class _Done(NamedTuple):
+    """A barrier for each stage of a step."""
+
+    fetched: Ref  # [2]
+    weighed: Ref
+    added: Ref  # [2]
+
+
+def _add_values(out: jax.Array, weights: Ref, values: Ref) -> jax.Array:
+    """out + weights values. ptxas takes no wider product in a block of four warpgroups."""
+    size = math.gcd(out.shape[1], 128)
+    starts = range(0, out.shape[1], size)
+
+    def add(accs: list[Ref]) -> None:
+        for acc, at in zip(accs, starts, strict=True):
+            plgpu.wgmma(acc, weights, values.at[:, pl.ds(at, size)])
+
+    pieces = pl.run_state(add)([plgpu.ACC.init(out[:, at : at + size]) for at in starts])
+    return jnp.concatenate(pieces, axis=1)
 
 
 def _merge_in_place(out: Ref, merged: Part, part: Part, is_first: jax.Array) -> Part:
@@ -58,15 +81,10 @@ def _parts(
     # Parts are rounded to save traffic, if to a type with float32's range.
     part_type = jnp.bfloat16 if q.dtype == jnp.bfloat16 else jnp.float32
 
-    def run(job: Job, refs: tuple[Ref, ...], smem: _Shared, met: Ref) -> None:
+    def run(job: Job, refs: tuple[Ref, ...], smem: _Shared, done: _Done) -> None:
         q_ref, keys_ref, own_ref, plan_ref, out_ref = refs
         warpgroup, request = jax.lax.axis_index("warpgroup"), jax.lax.div(job.tile, tiles // batch)
         first_row = jax.lax.rem(job.tile, tiles // batch) * MMA_ROWS
-        my_columns = pl.ds(pl.multiple_of(warpgroup * half, half), half)
-
-        def meet() -> None:
-            plgpu.barrier_arrive(met)
-            plgpu.barrier_wait(met)
 
         def turn(step: jax.Array) -> tuple[jax.Array, jax.Array]:
             """Whose own step this is, and from which entry of that token's list."""
@@ -74,97 +92,113 @@ def _parts(
             token = job.first_token + jax.lax.rem(index, job.tokens)
             return token, jax.lax.div(index, job.tokens) * BLOCK
 
-        def slots_of(step: jax.Array) -> jax.Array:
-            token, entry = turn(step)
-            listed = own_ref.slots.at[request, token, pl.ds(entry, BLOCK)]
-            return jax.lax.cond(
-                step < job.blocks,
-                lambda: keys_ref.block_slots(request, step),
-                lambda: mosaic.load(listed, gather.slot_layout(keys.pool.dtype)),
-            )
+        def steps_of(part: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return plan_ref.bounds[job.tile, part], plan_ref.bounds[job.tile, part + 1]
 
-        def fetch(step: jax.Array) -> None:
-            keys_ref.fetch(smem.keys.at[step & 1], slots_of(step), interpret)
-            if not in_place:  # Or many tiles read the same keys, which are then cached anyway.
-                follows = step + 1 < job.end_step
-                pl.when(follows)(lambda: keys_ref.prefetch(slots_of(step + 1), interpret))
+        def wait_until_added(step: jax.Array) -> None:
+            pl.when(step >= job.first_step)(lambda: plgpu.barrier_wait(done.added.at[step & 1]))
 
-        def finish(step: jax.Array) -> None:
-            gather.finish(smem.keys.at[step & 1], keys.pool.dtype, interpret)
+        def fetching() -> None:
+            def slots_of(step: jax.Array) -> jax.Array:
+                token, entry = turn(step)
+                listed = own_ref.slots.at[request, token, pl.ds(entry, BLOCK)]
+                return jax.lax.cond(
+                    step < job.blocks,
+                    lambda: keys_ref.block_slots(request, step),
+                    lambda: mosaic.load(listed, gather.slot_layout(keys.pool.dtype)),
+                )
 
-        @pl.when(warpgroup == 0)
-        def _() -> None:
+            @pl.loop(job.first_step, job.end_step)
+            def _(step: jax.Array) -> None:
+                slots, into = slots_of(step), smem.keys.at[step & 1]
+                wait_until_added(step - 2)
+                keys_ref.fetch(into, slots, interpret)
+                gather.finish(into, keys.pool.dtype, interpret)
+                plgpu.barrier_arrive(done.fetched.at[step & 1])
+
+            pl.loop(job.end_step - 2, job.end_step)(wait_until_added)
+
+        def weighing() -> None:
             layout = gather.slot_layout(q.dtype)
             row = first_row + plgpu.broadcasted_iota(jnp.int32, (MMA_ROWS,), 0, layout=layout)
             slots = jnp.where(row < rows, request * rows + row, gather.NOWHERE)
             gather.start(smem.q.at[0], slots, (q_ref, q_ref), interpret)
+            shared, counts = (
+                mosaic.load(ref.at[job.tile], PER_ROW) for ref in (plan_ref.shared, own_ref.counts)
+            )
             gather.finish(smem.q.at[0], q.dtype, interpret)
 
-        @pl.when(warpgroup == 1)
+            def weigh(step: jax.Array, top: jax.Array) -> jax.Array:
+                token, entry = turn(step)
+                row = plgpu.broadcasted_iota(jnp.int32, (MMA_ROWS,), 0, layout=PER_ROW)
+                head = row + (first_row - token * heads)
+                listed = jnp.where((head >= 0) & (head < heads), counts - entry, 0)
+                seen = jnp.where(step < job.blocks, shared - step * BLOCK, listed)
+                plgpu.barrier_wait(done.fetched.at[step & 1])
+                # Index 0 in disguise, or 36 addresses are worked out before the loop and spilled.
+                queries = smem.q.at[jnp.minimum(step, 0)]
+                scores = order.product(queries, smem.keys.at[step & 1].transpose((1, 0)))
+                visible = order.key_positions(0) < order.per_row(seen, scores)
+                scores = jnp.where(visible, scores * (scale * math.log2(math.e)), -jnp.inf)
+                top, weights = order.weigh(scores, top)
+                narrow, total = weights.astype(q.dtype), weights.sum(axis=1)
+                wait_until_added(step - 1)
+                smem.weights[...] = narrow
+                smem.top_and_sum[0], smem.top_and_sum[1] = top, total
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(done.weighed)
+                return top
+
+            @pl.loop(job.first_part, job.end_part)
+            def _(part: jax.Array) -> None:
+                jax.lax.fori_loop(*steps_of(part), weigh, order.empty(half).top)
+
+            wait_until_added(job.end_step - 1)
+
+        def adding() -> None:
+            my_columns = pl.ds(pl.multiple_of(warpgroup * half, half), half)
+
+            def add_step(step: jax.Array, part: Part) -> Part:
+                plgpu.barrier_wait(done.weighed)
+                top, added = (mosaic.load(smem.top_and_sum.at[i], PER_ROW) for i in range(2))
+                shrink, values = jnp.exp2(part.top - top), smem.keys.at[step & 1, :, my_columns]
+                out = _add_values(part.out * order.per_row(shrink, part.out), smem.weights, values)
+                plgpu.barrier_arrive(done.added.at[step & 1])
+                return Part(top, part.total * shrink + added, out)
+
+            def add_part(index: jax.Array, merged: Part) -> Part:
+                part = jax.lax.fori_loop(*steps_of(index), add_step, order.empty(half))
+                part = part._replace(out=part.out.astype(part_type))
+                at = job.tile, 0 if in_place else index
+                out = out_ref.out.at[*at, :, my_columns]
+                if in_place:
+                    part = merged = _merge_in_place(out, merged, part, index == 0)
+                else:
+                    mosaic.store(out, part.out)
+
+                @pl.when(warpgroup == 0)
+                def _() -> None:
+                    mosaic.store(out_ref.top.at[at], part.top)
+                    mosaic.store(out_ref.total.at[at], part.total)
+
+                return merged
+
+            nothing = order.empty(half)._replace(out=None)
+            jax.lax.fori_loop(job.first_part, job.end_part, add_part, nothing)
+
+        @pl.when(warpgroup < 2)
         def _() -> None:
-            fetch(job.first_step)
-            finish(job.first_step)
+            plgpu.set_max_registers(_ADDING_REGISTERS, action="increase")
+            adding()
 
-        shared, counts = (
-            mosaic.load(ref.at[job.tile], PER_ROW) for ref in (plan_ref.shared, own_ref.counts)
-        )
+        @pl.when(warpgroup >= 2)
+        def _() -> None:
+            plgpu.set_max_registers(256 - _ADDING_REGISTERS, action="decrease")
+            jax.lax.cond(warpgroup == 2, weighing, fetching)
 
-        def weigh(step: jax.Array, top: jax.Array) -> None:
-            # Index 0 in disguise, or 36 addresses are worked out before the loop and spilled.
-            queries = smem.q.at[jnp.minimum(step, 0)]
-            scores = order.product(queries, smem.keys.at[step & 1].transpose((1, 0)))
-            token, entry = turn(step)
-            row = plgpu.broadcasted_iota(jnp.int32, (MMA_ROWS,), 0, layout=PER_ROW)
-            head = row + (first_row - token * heads)
-            listed = jnp.where((head >= 0) & (head < heads), counts - entry, 0)
-            seen = jnp.where(step < job.blocks, shared - step * BLOCK, listed)
-            visible = order.key_positions(0) < order.per_row(seen, scores)
-            scores = jnp.where(visible, scores * (scale * math.log2(math.e)), -jnp.inf)
-            top, weights = order.weigh(scores, top)
-            smem.weights[...] = weights.astype(q.dtype)
-            smem.top_and_sum[0], smem.top_and_sum[1] = top, weights.sum(axis=1)
-            plgpu.commit_smem()
-
-        def add_step(step: jax.Array, part: Part) -> Part:
-            fetches = (warpgroup == 1) & (step + 1 < job.end_step)
-            meet()  # This step's keys are here, and both are done with the last's.
-            pl.when(warpgroup == 0)(lambda: weigh(step, part.top))
-            pl.when(fetches)(lambda: fetch(step + 1))
-            meet()
-            top, added = (mosaic.load(smem.top_and_sum.at[i], PER_ROW) for i in range(2))
-            shrink = jnp.exp2(part.top - top)
-
-            def add_values(acc: Ref) -> None:
-                plgpu.wgmma(acc, smem.weights, smem.keys.at[step & 1, :, my_columns])
-                pl.when(fetches)(lambda: finish(step + 1))
-
-            shrunk = plgpu.ACC.init(part.out * order.per_row(shrink, part.out))
-            return Part(top, part.total * shrink + added, pl.run_state(add_values)(shrunk))
-
-        def add_part(index: jax.Array, merged: Part) -> Part:
-            first, end = (plan_ref.bounds[job.tile, index + i] for i in range(2))
-            part = jax.lax.fori_loop(first, end, add_step, order.empty(half))
-            part = part._replace(out=part.out.astype(part_type))
-            at = job.tile, 0 if in_place else index
-            out = out_ref.out.at[*at, :, my_columns]
-            if in_place:
-                part = merged = _merge_in_place(out, merged, part, index == 0)
-            else:
-                mosaic.store(out, part.out)
-
-            @pl.when(warpgroup == 0)
-            def _() -> None:
-                mosaic.store(out_ref.top.at[at], part.top)
-                mosaic.store(out_ref.total.at[at], part.total)
-
-            return merged
-
-        nothing = order.empty(half)._replace(out=None)
-        jax.lax.fori_loop(job.first_part, job.end_part, add_part, nothing)
-
-    def kernel(jobs_ref: Ref, *refs: Ref, smem: _Shared, met: Ref) -> None:
+    def kernel(jobs_ref: Ref, *refs: Ref, smem: _Shared, done: _Done) -> None:
         job = Job(*(jobs_ref[jax.lax.axis_index("job"), i] for i in range(len(Job._fields))))
-        pl.when(job.first_part < job.end_part)(lambda: run(job, refs, smem, met))
+        pl.when(job.first_part < job.end_part)(lambda: run(job, refs, smem, done))
 
     shape = tiles, 1 if in_place else plan.bounds.shape[1] - 1, MMA_ROWS
     per_row = jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -175,13 +209,18 @@ def _parts(
         mosaic.swizzled((MMA_ROWS, BLOCK), q.dtype),
         plgpu.SMEM((2, MMA_ROWS), jnp.float32),
     )
+    done = _Done(
+        plgpu.Barrier(num_barriers=2),
+        plgpu.Barrier(),
+        plgpu.Barrier(num_arrivals=2, num_barriers=2),
+    )
     (parts,) = mosaic.launch(
         kernel,
         name="latent_attention",
         grid={"job": len(plan.jobs)},
         out=[Part(per_row, per_row, out)],
-        scratch={"smem": smem, "met": plgpu.Barrier(num_arrivals=2)},
-        warpgroups=2,
+        scratch={"smem": smem, "done": done},
+        warpgroups=4,
         interpret=interpret,
     )(plan.jobs, q.reshape(batch * rows, -1), keys, own, plan)
     return parts
@@ -201,27 +240,6 @@ def attend(
     counts = by_row((slots != gather.NOWHERE).sum(axis=-1), heads)
     slots = pad_to(slots + 1, batch, tokens, round_up(slots.shape[2], BLOCK)) - 1
     parts = _parts(q, keys, _Own(slots, counts), plan, scale, width // 2, interpret)
-    tiles, held, _ = parts.top.shape
-    at_once, span = min(held, 4), 64
-
-    def kernel(parts_ref: Ref, counts_ref: Ref, out_ref: Ref) -> None:
-        tile, columns = jax.lax.axis_index("tile"), pl.ds(jax.lax.axis_index("span") * span, span)
-
-        def read(index: jax.Array) -> Part:
-            top, total = (mosaic.load(ref.at[tile, index], PER_ROW) for ref in parts_ref[:2])
-            out = mosaic.load(parts_ref.out.at[tile, index, :, columns], MATRIX)
-            return Part(top, total, out.astype(jnp.float32))
-
-        count = jnp.minimum(counts_ref[tile], held)
-        merged = merge_parts(read, count, held, order.empty(span), at_once)
-        mosaic.store(out_ref.at[tile, :, columns], order.normalize(merged, None).astype(q.dtype))
-
-    out = mosaic.launch(
-        kernel,
-        name="latent_combine",
-        grid={"tile": tiles, "span": width // span},
-        out=jax.ShapeDtypeStruct((tiles, MMA_ROWS, width), q.dtype),
-        interpret=interpret,
-    )(parts, plan.parts)
+    out = combine(parts, plan.parts, q.dtype, interpret)
     out = out.reshape(batch, -1, width)[:, : tokens * heads, :value_width]
     return out.reshape(batch, tokens, heads, value_width)

@@ -81,21 +81,6 @@ def start(into: Ref, slots: jax.Array, sources: tuple[Ref, Ref], interpret: bool
     mosaic.ptx("cp.async.commit_group;")
 
 
-def prefetch(slots: jax.Array, source: Ref, interpret: bool) -> None:
-    """Asks the L2 cache for the rows that `slots` name in the first source."""
-    if interpret:
-        return
-    (shape, layout), row_bytes = _pieces(source.dtype), source.shape[1] * source.dtype.itemsize
-    slots = plgpu.layout_cast(mosaic.along_rows(slots, shape), layout)
-    piece = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
-    code = f"""{{
-        .reg .pred p; .reg .u64 from;
-        setp.ge.s32 p, $1, 0; cvta.to.global.u64 from, $0; mad.wide.u32 from, $1, {row_bytes}, from;
-        @p cp.async.bulk.prefetch.L2.global [from], {row_bytes};
-    }}"""
-    mosaic.ptx(code, jnp.where(piece == 0, slots, NOWHERE), layout=layout, reads=[source])
-
-
 def _widen(into: Ref) -> None:
     tiles = range(into.shape[1] // TILE)
 

@@ -85,13 +85,7 @@ class Keys:
         new = jnp.where(index < self.count, new, gather.NOWHERE)
         return jnp.where(index < 0, page * self.page_size + (position & self.page_size - 1), new)
 
-    def _in_layer(self, slots: jax.Array) -> jax.Array:
-        return jnp.where(slots >= 0, slots + self.first_row[0], slots)
-
     def fetch(self, into: Ref, slots: jax.Array, interpret: bool) -> None:
         """In a kernel: see `gather.start`."""
-        gather.start(into, self._in_layer(slots), (self.pool, self.new), interpret)
-
-    def prefetch(self, slots: jax.Array, interpret: bool) -> None:
-        """In a kernel: see `gather.prefetch`."""
-        gather.prefetch(self._in_layer(slots), self.pool, interpret)
+        slots = jnp.where(slots >= 0, slots + self.first_row[0], slots)
+        gather.start(into, slots, (self.pool, self.new), interpret)
