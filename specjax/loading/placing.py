@@ -148,6 +148,8 @@ def put(name: str, read: Callable[[int], Weight], param: nnx.Param, like: Decode
         if param.axes[0] != "experts":
             return _cut(whole(), index)
         mine = [_cut(matrix, index[1:]) for matrix in experts(*index[0].indices(shape[0])[:2])]
+        if all(isinstance(matrix, jax.Array) for matrix in mine):
+            return jax.jit(jnp.stack)(mine)  # Run op by op, it would hold two more copies.
         joined = interleave(name, mine, 1)
         return joined if isinstance(joined, Quantized) else joined.reshape(-1, *mine[0].shape)
 
