@@ -2,9 +2,10 @@
 
     python -m benchmarks.gsm8k [RUN ...] --output DIR [--torch-python PYTHON] [engine flags]
 
-8-shot runs are in bfloat16, and in FP8 with the FP8 cache. 5-shot runs are in bfloat16, as text and
-as a chat, since a model's card may have used either. With --torch-python, an interpreter that has
-PyTorch and transformers, those answer the 5-shot prompts too.
+8-shot runs are in bfloat16, and in FP8 with the FP8 cache. They are chats, because a chat-tuned
+model may end a text at once, and empty answers compare nothing. 5-shot runs are in bfloat16, as
+text and as a chat, since a model's card may have used either. With --torch-python, an interpreter
+that has PyTorch and transformers, those answer the 5-shot prompts too.
 
 Each run keeps a file in DIR, so runs may go side by side, and a repeated command resumes. The table
 has every run that is complete there. An engine compiles only two steps, so nothing is timed.
@@ -39,6 +40,8 @@ HEADINGS = {
     "run": "Run",
     "percent": "Accuracy, %",
     "percents": "95% interval",
+    "tokens": "Tokens",
+    "empty": "Empty",
     "differ": "Answers that differ",
     "failed": "Failed",
     "accept_length": "Acc Length",
@@ -48,7 +51,7 @@ HEADINGS = {
 @dataclasses.dataclass(frozen=True)
 class Run:
     shots: int
-    chat: bool = False
+    chat: bool = True
     options: dict | None = None  # The engine's. Without them, transformers answers.
     like: str | None = None  # The run that it is compared with.
 
@@ -60,10 +63,10 @@ RUNS = {
     "bf16-speculative": Run(8, options={}, like="bf16-plain"),
     "fp8-plain": Run(8, options=_FP8 | _PLAIN),
     "fp8-speculative": Run(8, options=_FP8, like="fp8-plain"),
-    "5-shot-text": Run(5, options=_PLAIN),
-    "5-shot-chat": Run(5, chat=True, options=_PLAIN),
-    "transformers-text": Run(5, like="5-shot-text"),
-    "transformers-chat": Run(5, chat=True, like="5-shot-chat"),
+    "5-shot-text": Run(5, chat=False, options=_PLAIN),
+    "5-shot-chat": Run(5, options=_PLAIN),
+    "transformers-text": Run(5, chat=False, like="5-shot-text"),
+    "transformers-chat": Run(5, like="5-shot-chat"),
 }
 
 
@@ -117,7 +120,8 @@ def measure(args: argparse.Namespace) -> int:
     stamp = options | {"max_new_tokens": args.max_new_tokens}
 
     def journal_of(name: str) -> Journal:
-        return Journal(args.output / f"{name}.jsonl", stamp, restart=False)
+        settings = stamp | {"num_shots": RUNS[name].shots, "chat": RUNS[name].chat}
+        return Journal(args.output / f"{name}.jsonl", settings, restart=False)
 
     # transformers goes first, because JAX keeps most of the card's memory.
     for name in sorted(asked, key=lambda name: RUNS[name].options is not None):

@@ -173,6 +173,16 @@ def test_failed_requests_are_not_scored_and_are_asked_again(capsys):
         assert evaluate(capsys, *command)["results"][0]["accuracy"] == 1  # Finished, so run anew.
 
 
+@pytest.mark.parametrize(
+    ("flags", "hint"), [([], "; a chat-tuned model may need --chat"), (["--chat"], "")]
+)
+def test_empty_answers_are_pointed_out(capsys, flags, hint):
+    silent = {"0+1?": [], "1+1?": [["\n"]]}
+    with scripted(lambda x: silent.get(x.removesuffix("\nAnswer:")[-4:], solve(x))) as url:
+        assert main(["eval", "gsm8k", "--base-url", url, "--num-shots", "1", *flags]) == 0
+    assert f"Empty: 2 of 4 answers have no text{hint}" in capsys.readouterr().out.splitlines()
+
+
 def test_an_interrupted_run_resumes_and_mixes_with_no_other(capsys, monkeypatch, tmp_path, folder):
     def add_until_interrupted(journal, record):
         if record.index == 2:

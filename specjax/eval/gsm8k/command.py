@@ -168,7 +168,7 @@ async def _remote(sitting: _Sitting) -> _Outcome:
         return await _compared(target.facts, runs, explain)
 
 
-def _lines(row: dict[str, Any], records: Sequence[Record]) -> list[str]:
+def _lines(row: dict[str, Any], records: Sequence[Record], chat: bool) -> list[str]:
     """The first four are those of SGLang's script."""
     lines = []
     if row["answered"]:
@@ -183,6 +183,9 @@ def _lines(row: dict[str, Any], records: Sequence[Record]) -> list[str]:
                 *row["interval"], **row
             ),
         ]
+    if row["empty"]:
+        hint = "" if chat else "; a chat-tuned model may need --chat"
+        lines.append(f"Empty: {row['empty']} of {row['answered']} answers have no text{hint}")
     if row["cut_short"]:
         lines.append(f"Cut short: {row['cut_short']} ran into the length limit")
     for record in [record for record in records if record.error][:1]:
@@ -199,7 +202,7 @@ def measure(args: argparse.Namespace) -> Report:
     facts, runs, differences = outcome.facts, outcome.runs, outcome.differences
     rows, notes = [summary(records) for records in runs], []
     for row, records in zip(rows, runs, strict=True):
-        lines = _lines(row, records)
+        lines = _lines(row, records, args.chat)
         notes += [f"{row['decoding'].title()} decoding", *lines, ""] if sitting.compares else lines
     failed, facts = (
         any(row["failed"] for row in rows),

@@ -95,6 +95,7 @@ def summary(records: Sequence[Record]) -> dict[str, Any]:
         "accuracy": right / count if count else None,
         "interval": wilson_interval(right, count) if count else None,
         "invalid": sum(r.predicted is None for r in answered) / count if count else None,
+        "empty": sum(not r.text.strip() for r in answered),
         "cut_short": sum(r.finish_reason == "length" for r in answered),
         "tokens": tokens,
         "latency_s": seconds,
