@@ -15,10 +15,14 @@ FILES = {
     "misnamed.txt": "\n".join(map(json.dumps, RECORDS)),
     "list.json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
     "strings.json": json.dumps({"version": 1, "prompts": [FIRST, SECOND]}),
+    "columns.json": json.dumps({"Question": [FIRST, SECOND], "category": ["a", "b"], "tags": []}),
+    "turns-as-prompt.jsonl": "\n".join(json.dumps({"prompt": [x, "?"]}) for x in (FIRST, SECOND)),
     "turns.jsonl": "\n".join(json.dumps({"turns": [x, "And?"]}) for x in (FIRST, SECOND)),
     "commas.csv": 'id,Prompt,category\n1,"Say ""café"", then stop; thanks",a\n,,\n2,007,b\n',
     "excel.csv": 'sep=;\nTitle\nPROMPT;Category;\n"Say ""café"", then stop; thanks";a;\n007;b;',
     "tabs.tsv": f"question\tcategory\n{FIRST}\ta\n{SECOND}\tb\n",
+    "excel.txt": f"Question ID\tQuestion\tCategory\n1\t{FIRST}\ta\n2\t{SECOND}\tb\n",
+    "notes.tsv": f"Exported\t2026-01-01\nRow no.\tText\n1\t{FIRST}\n2\t{SECOND}\n",
     "column.csv": f"prompt\n{FIRST}\n{SECOND}\n",
 }
 
@@ -48,6 +52,16 @@ def test_a_conversation_ends_before_its_last_answer(tmp_path):
     assert [prompt.content for prompt in prompts] == [messages[:4]] * 3
 
 
+def test_a_lone_record_is_not_taken_for_columns(tmp_path):
+    chat = [{"role": "user", "content": "a"}]
+    for name, record, content in (
+        ("a.json", {"turns": ["a", "b"]}, "a"),
+        ("a.jsonl", {"prompt": ["a", "b"]}, "a"),
+        ("a.json", {"prompt": chat}, chat),
+    ):
+        assert [x.content for x in read(tmp_path, name, json.dumps(record))] == [content]
+
+
 def test_text_that_only_resembles_another_format_stays_text(tmp_path):
     lines = ["[1, 2] is a list. Sort it.", "{name} is a field", "a\u2028b, text, c"]
     for text in ("\n".join(lines), lines[1], "Text, please, about cats", '["a"] or ["b"]?'):
@@ -68,6 +82,8 @@ def test_text_that_only_resembles_another_format_stays_text(tmp_path):
         ("a.csv", 'prompt,category\n"a\nb",x\nc, d,x\n', "line 4: has 3 cells"),
         ("a.csv", 'prompt,category\na,x\n"b,x\nc,x\n', "line 3: has a stray or unclosed quote"),
         ("a.csv", "a,b\n1,2", "needs a header"),
+        ("a.csv", "id,query,type\n1,Why?,question\n2,Sort it,code", "needs a header"),
+        ("a.json", '{"prompt": ["a", "b"], "category": ["x"]}', "2 of prompt but 1 of category"),
         ("a.txt", "é\n".encode() + b"\xff", "line 2: is not Unicode"),
         ("a.txt", "\n \n", "has no prompts"),
     ],

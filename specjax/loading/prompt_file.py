@@ -20,6 +20,7 @@ _KEYS = ("messages", "conversations", "turns", "prompt", "question", "instructio
 _LISTED_KEYS = ", ".join(_KEYS)
 _JSON = (".json", ".jsonl", ".ndjson")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.#-]*( [\w.#-]+){0,2})?")
 _SPACE = re.compile(r"[\s\ufeff]*")  # Joining files leaves their byte-order marks inside.
 
 type _Entries = Iterator[tuple[str, Any]]  # Where in the file, and what stands there.
@@ -71,24 +72,50 @@ def _json_values(file: Path, text: str) -> _Entries:
         yield f"{file}, line {line}", value
 
 
+def _rows(file: Path, whole: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """From columns, as in {"question": [...], "answer": [...]}. None if this is one record."""
+    fields = _fields(whole)
+    key = next(key for key in _KEYS if key in fields)
+    first = fields[key][0] if isinstance(fields[key], list) and fields[key] else None
+    if not isinstance(first, list if key in _KEYS[:3] else str | list):
+        return None
+    count = len(fields[key])
+    columns = {name: x if isinstance(x, list) else [x] * count for name, x in fields.items()}
+    for name in ("category", "input", "answer"):
+        if len(columns.get(name, fields[key])) != count:
+            raise InputError(str(file), f"has {count} of {key} but {len(columns[name])} of {name}")
+    columns = {name: x for name, x in columns.items() if len(x) == count}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
 def _json_entries(file: Path, text: str) -> _Entries:
     values = list(_json_values(file, text))
     whole = values[0][1] if len(values) == 1 else None
     if isinstance(whole, dict) and not _fields(whole).keys() & _KEYS:  # As in {"prompts": [...]}.
         lists = [value for value in whole.values() if isinstance(value, list)]
         whole = lists[0] if len(lists) == 1 else None
+    elif isinstance(whole, dict) and file.suffix.lower() not in _JSON[1:]:
+        whole = _rows(file, whole)
     if isinstance(whole, list) and not (whole and _is_message(whole[0])):
         values = [(f"{file}, entry {i}", value) for i, value in enumerate(whole, 1)]
     yield from values
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip().lower() for cell in cells]
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     """The line that names the columns, which may follow a title; its delimiter; and the names."""
     for number, line in enumerate(lines[:50]):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            names = [cell.strip().lower() for cell in cells]
-            if set(names) & set(_KEYS):
+            if not set(names := _names(line, delimiter)) & set(_KEYS):
+                continue
+            # Under a line as full as itself it may be data, with a cell that reads "question".
+            filled = (sum(map(bool, _names(x, delimiter))) for x in lines[:number])
+            in_a_table = max(filled, default=0) >= max(2, sum(map(bool, names)))
+            if not in_a_table or all(map(_COLUMN_NAME.fullmatch, names)):
                 # In a single column, an unquoted comma is part of the prompt.
                 return number, delimiter if len(names) > 1 else "\0", names
     return None
@@ -139,8 +166,11 @@ def _guess_suffix(line: str) -> str:
     """From the first line. Prose may start with a bracket too, or have "text" between commas."""
     if line in ("[", "{") or re.fullmatch(r'\{\s*".*|\[\s*[\[{"].*[\],}]', line):
         return ".json"
-    names = header[2] if (header := _header([line])) else []
-    return ".csv" if names and all(re.fullmatch(r"[\w.#-]*", name) for name in names) else ".txt"
+    if not (header := _header([line])):
+        return ".txt"
+    _, delimiter, names = header
+    prose = f"{delimiter} " in line and not all(re.fullmatch(r"[\w.#-]*", x) for x in names)
+    return ".txt" if prose else ".csv"
 
 
 def _entries(file: Path, text: str) -> _Entries:
