@@ -60,7 +60,7 @@ def test_training_computes_the_logits_of_the_exported_drafter(target, algorithm,
         path: (x + chance.normal(0, 0.2, x.shape)).astype(jnp.bfloat16).astype(np.float32)
         for path, x in network.first_weights(sizes, 0).items()
     }
-    trained = fit.Trained(network, weights, sizes, 0, {})
+    trained = fit.Trained(network, weights, sizes, 0, {}, ())
     export.write_drafter(trained, tmp_path / "drafter", fp8=False, overwrite=False)
     options = EngineOptions(TINY, speculative_draft_model_path=tmp_path / "drafter", **CHAIN)
     drafter, prompt = build_drafter(options, target, None), random_prompt(0, 13)
@@ -205,12 +205,22 @@ def test_a_killed_run_resumes_to_the_same_weights(run, monkeypatch, caplog):
 
 
 @pytest.mark.slow
+def test_the_card_of_a_run_that_went_on_lists_every_command(run, caplog):
+    shutil.copytree(run / "whole-work", run / "longer-work")
+    assert train(run, "longer", "--steps", str(STEPS + 1), "--data-tokens", "400") == 0
+    assert "taken on other answers" in caplog.text
+    card = (run / "longer" / "README.md").read_text()
+    assert re.findall(r"--steps (\d+)", card) == [str(STEPS), str(STEPS + 1)]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ([], "exists; pass --overwrite"),
         (["--overwrite", "--seed", "1"], "holds answers from other prompts or settings"),
         (["--overwrite", "--depth", "2"], "another drafter, whose block_size is 3"),
+        (["--overwrite", "--data-tokens", "400"], "holds a finished run on other answers"),
         (["--overwrite", "--taps", "9"], "taps: must be from 0 to 2"),
         (["--overwrite", "--algorithm", "eagle3"], "layers: can't be set for eagle3"),
         (["--overwrite", "--algorithm", "medusa"], "algorithm: must be one of"),

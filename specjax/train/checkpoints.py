@@ -14,6 +14,8 @@ class Progress:
     steps: int = 0
     share: float = 0.0  # Of the schedule.
     seconds: float = 0.0  # Spent by the command, in all its runs.
+    answers: str | None = None  # A digest of those that the last step drew from.
+    commands: tuple[str, ...] = ()  # That made the answers and took the steps, in all runs.
 
 
 class Checkpoints:

@@ -240,11 +240,11 @@ def _train(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     trainer, first_weights = fit.Trainer(target, design, found, plan), None
     if earlier:
         first_weights = export.read_drafter(earlier, trainer.network, target)
-    trained = trainer.run(work / "checkpoints", started, first_weights)
+    trained = trainer.run(work / "checkpoints", started, first_weights, [*made_by, command])
     export.write_drafter(trained, args.output, fp8=args.fp8, overwrite=args.overwrite)
     name, device = _portable("model_path", args.model_path), target.device.device_kind
     # The card isn't under the checkpoint's checksums, so that people can add to it.
-    card = export.card(trained, name, found, [*made_by, command], device)
+    card = export.card(trained, name, found, device)
     answers.write_atomically(output / "README.md", card.encode())
     size = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
     print(f"Wrote {args.output}: {size / 1e6:.1f} MB, in {time.perf_counter() - started:.0f} s.")

@@ -70,9 +70,7 @@ def write_drafter(trained: Trained, output: str, *, fp8: bool, overwrite: bool) 
     checkpoint.write(output, tensors, {"config.json": config}, overwrite=overwrite)
 
 
-def card(
-    trained: Trained, model: str, answers: Sequence[Answer], commands: Sequence[str], device: str
-) -> str:
+def card(trained: Trained, model: str, answers: Sequence[Answer], device: str) -> str:
     design, weights = trained.network.design, sum(x.size for x in trained.weights.values())
     counts: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3, int))
     for answer in answers:
@@ -102,7 +100,7 @@ def card(
             "## Commands",
             "",
             "```sh",
-            *dict.fromkeys(commands),
+            *trained.commands,
             "```",
             "",
         ]

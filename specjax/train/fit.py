@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from specjax import EngineError
+from specjax import EngineError, InputError
 from specjax.layers.sharding import sharding_of
 from specjax.loading.room import free_bytes
 from specjax.models.decoder import Decoder
@@ -47,6 +48,7 @@ class Trained:
     sizes: np.ndarray
     steps: int
     accept_lengths: dict[str, float]  # Held out, by source.
+    commands: tuple[str, ...]  # As in `Progress`.
 
 
 def _compile(function: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -65,6 +67,7 @@ class Trainer:
         self._shape, self._held = Shape(plan.batch_size, length), Shard(held)
         tokens = np.concatenate([answer.tokens for answer in training])
         counts = np.bincount(tokens, minlength=config.token_count)[: config.token_count]
+        self._digest = hashlib.sha256(tokens.tobytes()).hexdigest()
         self._candidates = Candidates(counts, _CANDIDATES)
         if design.mask_token is None:
             design = dataclasses.replace(design, mask_token=int(counts.argmin()))
@@ -117,12 +120,23 @@ class Trainer:
         )
 
     def run(
-        self, folder: Path, started: float, first_weights: Callable[[np.ndarray], Weights] | None
+        self,
+        folder: Path,
+        started: float,
+        first_weights: Callable[[np.ndarray], Weights] | None,
+        commands: Sequence[str],
     ) -> Trained:
         """`started` is when the command did. `first_weights` takes the features' usual sizes."""
         plan, network, target = self._plan, self.network, self._target
         checkpoints, blanks = Checkpoints(folder, network.settings), self.blank_arguments()
         (state, frozen), progress = blanks[:2], checkpoints.progress
+        if progress.answers not in (None, self._digest):
+            if share_done(plan, progress, spent=0.0)(progress.steps, 0.0) >= 1:
+                problem = "holds a finished run on other answers; choose another --output, or go on"
+                raise InputError(str(folder), f"{problem} with more --steps and no --minutes")
+            logger.warning("The steps so far were taken on other answers.")
+        progress.answers = self._digest
+        progress.commands = tuple(dict.fromkeys([*progress.commands, *commands]))
 
         def measure(weights: Weights, *rest: Any) -> jax.Array:
             return right_drafts(weights, network, *rest)
@@ -150,8 +164,8 @@ class Trainer:
             kept = self._keep_features(step)
         with contextlib.closing(checkpoints):
             state = self._loop(step.result(), state, kept, progress, started, checkpoints)
-        accepted = self._accept_lengths(state[0])
-        return Trained(network, jax.device_get(state[0]), self._sizes, progress.steps, accepted)
+        weights, accepted = jax.device_get(state[0]), self._accept_lengths(state[0])
+        return Trained(network, weights, self._sizes, progress.steps, accepted, progress.commands)
 
     def _features(self, number: int) -> Features:
         return self._extractor.extract(self._shards[number].answers, self._sizes, self._rows)
