@@ -39,6 +39,7 @@ def edited(name, tmp_path, tensors=None, **settings):
     [
         ("zlab-dflash", {"hidden_size": 64}, "target with 64 hidden features, and this one has 32"),
         ("zlab-dflash", {"num_target_layers": 36}, "target with 36 layers, and this one has 8"),
+        ("deepseek-mtp", {"num_hidden_layers": 61}, "target with 61 layers, and this one has 8"),
         ("safeai-eagle", {"vocab_size": 320}, "target with 320 tokens in its vocabulary"),
         ("deepspec-eagle3", {"target_layer_ids": [1, 8]}, "reads layer 8, and this target has"),
         ("deepspec-eagle3", {"target_layer_ids": [1, 2]}, r"fc.weight: has shape \(32, 160\)"),

@@ -201,7 +201,10 @@ class DraftCheckpoint:
         )
 
     def _mtp(self) -> ShiftedConfig:
-        body = dataclasses.replace(self._body(None), layers=self.target.layers)
+        body = self._body(None)
+        if body.layers > 1:  # A head that is published alone may count only its own layer.
+            self._check_fits("layers", body.layers, self.target.layers)
+        body = dataclasses.replace(body, layers=self.target.layers)
         return mtp_config(body, self.first_layer or MIMO_PREFIX, self.settings)
 
     def _block(self) -> BlockConfig:
