@@ -35,19 +35,26 @@ def test_likeliest_misses_only_ids_that_share_a_group_with_a_likelier_one():
     np.testing.assert_allclose(logprobs, log_softmax([5, 4, 2, 1]), atol=1e-5)
 
 
-def every_path(drafter, hidden, logits, root, params):
-    """The score of each of the million paths through a block, in NumPy."""
-    model, ids = drafter.model, np.asarray(drafter.token_ids)
+def beliefs_after(before, model, hidden, logits, noise, params):
+    """[parents, children] on one level."""
+    if not model.config.markov_rank:
+        return log_softmax(logits / params.temperature + noise)
     into, out, weights, bias = (
         np.asarray(x[...])
         for x in (model.markov_in, model.markov_out, model.confidence, model.confidence_bias)
     )
-    total, before = np.zeros(1), TOKENS[root : root + 1]
+    scores = (logits + into[before] @ out[:100].T) / params.temperature
+    both = np.concatenate([np.tile(hidden, (len(before), 1)), into[before]], axis=1)
+    return log_softmax(scores + noise, axis=1) + log_expit(both @ weights.T + bias)
+
+
+def every_path(model, ids, hidden, logits, root, params):
+    """The score of each of the millions of paths through a block, in NumPy."""
+    total, before = np.zeros(1, np.float32), TOKENS[root : root + 1]
     for level in range(3):
-        scores = (logits[level] + into[before] @ out[:100].T) / params.temperature
-        beliefs = log_softmax(scores + oracle.noise(params.seed)[root + level, ids], axis=1)
-        both = np.concatenate([np.tile(hidden[level], (len(before), 1)), into[before]], axis=1)
-        total, before = total[..., None] + beliefs + log_expit(both @ weights.T + bias), ids
+        noise = oracle.noise(params.seed)[root + level, ids]
+        beliefs = beliefs_after(before, model, hidden[level], logits[level], noise, params)
+        total, before = total[..., None] + beliefs, ids
         yield total[0]
 
 
@@ -61,11 +68,12 @@ def test_the_best_scores_come_in_a_stable_sorts_order(size):
     np.testing.assert_array_equal(values, -np.sort(-scores)[:, :32])
 
 
-def test_a_block_tree_holds_the_best_of_all_paths():
+@pytest.mark.parametrize("name", ["speculators-dspark", "zlab-dflash"])
+def test_a_block_tree_holds_the_best_of_all_paths(name):
     shape = {"speculative_eagle_topk": 15, "speculative_num_draft_tokens": 16}
-    drafter = drafter_for("speculators-dspark", **shape).inner
+    drafter = drafter_for(name, **shape).inner
     params = SamplingParams(temperature=0.6, seed=3)
-    ids = np.asarray(drafter.token_ids)
+    ids = np.arange(300) if drafter.token_ids is None else np.asarray(drafter.token_ids)
 
     @jax.jit
     def run(drafter, state, context):
@@ -77,7 +85,7 @@ def test_a_block_tree_holds_the_best_of_all_paths():
         tree, block = jax.device_get(run(drafter, state, context_at(root, params)))
         candidates = [
             (level.flat[i], tuple(ids[list(np.unravel_index(i, level.shape))].tolist()))
-            for level in every_path(drafter, block[0][0], block[1][0], root, params)
+            for level in every_path(drafter.model, ids, block[0][0], block[1][0], root, params)
             for i in np.argpartition(-level, 15, axis=None)[:15]
         ]
         scores, expected = zip(*sorted(candidates, reverse=True)[:15], strict=True)
