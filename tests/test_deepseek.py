@@ -20,6 +20,7 @@ from specjax import (
 )
 from specjax.drafters import search, shifted
 from specjax.eval.floor import step_bytes
+from specjax.layers import experts
 from specjax.layers.experts import ExpertsConfig, route
 from specjax.loading import chat
 from specjax.loading.config import read_config
@@ -191,3 +192,20 @@ def test_the_floor_counts_only_routed_experts_and_selected_keys():
     expert, latent, index = 3 * 128 * 32 * 4, 2 * 40 * 4, 2 * 16 * 4
     assert step_bytes(model, 0, 1000) - step_bytes(model, 0) == (8 - 3) * expert
     assert step_bytes(model, 100) - step_bytes(model, 0) == 24 * latent + 100 * index
+
+
+def test_random_weights_spread_a_requests_tokens_over_the_experts(monkeypatch):
+    sizes = {"num_hidden_layers": 8, "hidden_size": 128, "moe_intermediate_size": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1}
+    sizes |= {"vocab_size": 4096, "eos_token_id": 1}
+    model = load_model("qwen3-30b-a3b", load_format="dummy", json_model_override_args=sizes)
+    routes, route = [], experts.route
+    monkeypatch.setattr(experts, "route", lambda *x: routes.append(route(*x)) or routes[-1])
+
+    @jax.jit
+    def last_choices(model, tokens):
+        model.forward(tokens)
+        return routes[-1][0]
+
+    chosen = last_choices(model, np.random.default_rng(0).integers(2, 4096, (1, 256)))
+    assert len(np.unique(chosen[-32:])) > 85  # Even odds would reach 112 of the 128.

@@ -24,6 +24,9 @@ from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 
 _WHOLE_ROW = 2**31
+# Random attention averages the context, so after a few layers all tokens would choose the same
+# experts. Queries this much longer attend to few keys. DeepSeek's shapes route evenly as they are.
+_SHARP_QUERIES = 12
 
 
 class Scheme(NamedTuple):
@@ -113,7 +116,7 @@ def fill(
 ) -> None:
     """The same weights every time and on any mesh, at a scale that keeps activations sane.
 
-    Vectors are ones, and integers are zeros. The other arguments are those of `weights.fill`.
+    Vectors are constant, and integers are zeros. The other arguments are those of `weights.fill`.
     """
     planned, abstract = plan(module, names, schemes), isinstance(like.mesh, AbstractMesh)
     check_divides(config, like.mesh, planned_blocks(planned, random=not abstract))
@@ -121,6 +124,8 @@ def fill(
     def make(blank: Blank, scheme: str | None, seed: int, expert: int) -> placing.Weight:
         number = jax.device_put(np.uint32(seed + (expert << 22)), like.device)
         value = _random(number, blank.shape, blank.param.dtype)
+        if config.experts and blank.path.endswith(".q_norm"):
+            value *= _SHARP_QUERIES
         return quantize(value, scheme) if scheme else value
 
     for blank, found in planned:
