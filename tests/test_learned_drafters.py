@@ -1,6 +1,7 @@
 """Learned drafters in the engine: the output never changes, and neither do the drafts."""
 
 import collections
+import itertools
 import json
 import re
 
@@ -11,6 +12,7 @@ import pytest
 
 import pallas_kernels
 from specjax import CacheLayout, Drafter, EngineOptions, Observed, SamplingParams, load_model
+from specjax.engine.adaptive import Choice, Tuner
 from specjax.engine.output import accept_length
 from specjax.loading import stand_ins
 from specjax.loading.bundled import target_fingerprint
@@ -21,7 +23,7 @@ from specjax.step.cache import Batch, context_of, gather, new_cache
 from tests import oracle
 from tests.drafting import drafter_for, target
 from tests.scripted import assert_matches
-from tests.support import TINY, copy_of, fill_pools_with_nan, random_prompt, tiny_engine
+from tests.support import TINY, copy_of, fill_pools_with_nan, on_core, random_prompt, tiny_engine
 
 ONE_LAYER = {"num_hidden_layers": 1}
 BLOCK = {"target_layer_ids": [-1, 0], "block_size": 3, "mask_token_id": 2}
@@ -43,6 +45,7 @@ PARAMS = [
 ]
 # They part right after a page, whose last entry in a shifted head holds the token that follows.
 PROMPTS = [random_prompt(0, 16) + random_prompt(i, 5) for i in range(1, 5)]
+QUICK = [("DSPARK", 8, False), ("NEXTN", 3, True)]
 TREES = collections.defaultdict(list)
 
 
@@ -92,14 +95,13 @@ def run_warm_then_cold(engine):
     return results, repeated
 
 
-# Shifted and block drafters each decode freely in a batch, and alone in forced rounds.
+# Each decodes freely in a batch, and alone in forced rounds.
 @pytest.mark.parametrize(
     ("kind", "nodes", "forced"),
     [
-        pytest.param("EAGLE3", 8, False, marks=pytest.mark.slow),
-        ("DSPARK", 8, False),
-        ("NEXTN", 3, True),
-        pytest.param("DFLASH", 3, True, marks=pytest.mark.slow),
+        pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+        for kind in KINDS
+        for case in ((kind, 8, False), (kind, 3, True))
     ],
 )
 def test_output_and_drafts_survive_batching_chunks_preemption_and_the_prefix_cache(
@@ -122,6 +124,33 @@ def test_output_and_drafts_survive_batching_chunks_preemption_and_the_prefix_cac
         for other in others:
             assert other.tokens.tolist() == first.tokens.tolist()
             np.testing.assert_allclose(other.scores, first.scores, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["EAGLE3", "DSPARK"])
+def test_a_drafter_that_slept_drafts_as_if_it_had_not(kind, tmp_path):
+    target, widths = load_model(TINY, dtype="float32"), itertools.cycle([1] * 5 + [8] * 4)
+    drafter = Watched(random_drafter(kind, target, tmp_path, speculative_num_draft_tokens=8))
+
+    class Scripted(Tuner):
+        def choose(self, rows, missed):
+            nodes = next(widths)
+            return Choice(nodes, [row for row, count in enumerate(missed) if count and nodes > 1])
+
+    def trees():
+        TREES.clear()
+        fill_pools_with_nan(engine)
+        engine.generate(PROMPTS, PARAMS)
+        jax.effects_barrier()
+        return {sequence: found[-1].tokens.tolist() for sequence, found in TREES.items()}
+
+    with tiny_engine(drafter=drafter, page_size=4, max_running_requests=1) as engine:
+        awake = trees()
+        on_core(engine, lambda core: setattr(core.planner, "tuner", Scripted(8, sleeps=True)))
+        woken = trees()
+        assert engine.stats().rounds_by_width[1]
+    assert len(both := awake.keys() & woken.keys()) > 15
+    assert all(awake[sequence] == woken[sequence] for sequence in both)
 
 
 @pytest.mark.gpu

@@ -96,6 +96,7 @@ SETUPS = {
         "tp_size": 8,
         "ep_size": 8,
     },
+    "V3, its head, TP 8 and EP 2": {"path": FIXTURES / "deepseek_v3", "tp_size": 8, "ep_size": 2},
     "a draft model without experts": {
         "path": FIXTURES / "qwen3_moe",
         "speculative_draft_model_path": TINY,
