@@ -17,7 +17,7 @@ class InputError(ValueError):
 
 
 class TooLargeError(InputError):
-    """A model's weights don't fit on its devices."""
+    """A model doesn't fit on its devices."""
 
 
 class EngineError(RuntimeError):

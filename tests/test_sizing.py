@@ -10,9 +10,18 @@ import pytest
 from jax.sharding import AbstractDevice
 
 import pallas_kernels
-from specjax import CacheLayout, EngineOptions, InputError, load_model, propose, verify
+from specjax import (
+    CacheLayout,
+    Drafter,
+    Engine,
+    EngineOptions,
+    InputError,
+    load_model,
+    propose,
+    verify,
+)
 from specjax.cli import main
-from specjax.engine.dry_run import abstract_models, dry_run
+from specjax.engine.dry_run import abstract_models, dry_run, fitting_footprint
 from specjax.engine.memory import plan_memory
 from specjax.layers.paged import pool_spec
 from specjax.layers.sharding import mesh_of
@@ -23,6 +32,8 @@ from specjax.loading.mesh import abstract_mesh
 from specjax.loading.source import locate
 from specjax.models.decoder import new_pool
 from specjax.step.cache import Batch, new_cache
+from tests.deepseek import published
+from tests.quantized import raw_tensors
 from tests.support import FIXTURES, copy_of, on_core, tiny_engine
 
 FOUR_LAYERS = ["--json-model-override-args", '{"num_hidden_layers": 4}']
@@ -64,6 +75,87 @@ def test_a_model_that_is_too_large_is_refused_before_any_read(monkeypatch):
         load_model(FIXTURES / "deepseek_v3", dtype="float32", tp_size=2)
 
 
+def test_a_dry_run_follows_the_kernels_and_advises_smaller_steps():
+    options = {"json_model_override_args": {"num_hidden_layers": 4}, "tp_size": 8}
+    options |= {"max_running_requests": 512, "chunked_prefill_size": 8192}
+
+    def sized(memory, **more):
+        return dry_run(EngineOptions("deepseek-r1", **options | more), memory * 10**9)
+
+    assert sized(200, kernels="triton").workspace > sized(200).workspace
+    with pytest.raises(InputError, match="would fit") as refusal:
+        sized(20)
+    advised = re.findall(r"(max_running_requests|chunked_prefill_size) (\d+)", str(refusal.value))
+    assert sized(20, **{name: int(size) for name, size in advised}).tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "memory", "message"),
+    [
+        ({"tp_size": 3}, 10**10, "attention heads don't divide among 3"),
+        ({}, 10**5, "needs .* of weights"),
+        ({"max_running_requests": 512}, 1_500_000, "needs .* of weights"),  # Those alone fit.
+    ],
+)
+def test_an_engine_is_refused_before_its_weights_are_downloaded(
+    options, memory, message, monkeypatch
+):
+    def download(_, allow_patterns):
+        assert "model*.safetensors" not in allow_patterns
+        return FIXTURES / "deepseek_v3"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr(room, "_host_memory_left", lambda: memory)
+    with pytest.raises(InputError, match=message):
+        Engine("someone/tiny", dtype="float32", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "platform"), [("hopper", "gpu"), ("triton", "gpu"), ("tpu", "tpu"), ("cpu", "cpu")]
+)
+def test_weights_are_sized_as_each_back_end_packs_them(name, platform):
+    kernels, folder = getattr(pallas_kernels, name)(), locate("deepseek-v3.2", weights=False)
+    for scheme in ("fp8", "nvfp4", "int4"):
+        options = EngineOptions(
+            folder, quantization=scheme, tp_size=8, json_model_override_args=FOUR_LAYERS[1]
+        )
+        found = fitting_footprint(options, folder, 10**11, kernels, AbstractDevice("", 1, platform))
+        assert found.weights == pytest.approx(dry_run(options, 10**11).weights, rel=0.1)
+
+
+def test_an_mtp_head_counts_only_if_it_is_listed_and_will_draft(tmp_path, monkeypatch):
+    folder = copy_of("deepseek_v3", tmp_path)
+    monkeypatch.setattr(room, "_host_memory_left", lambda: 10**5)
+
+    def needed(**options):
+        with pytest.raises(InputError) as refusal:
+            Engine(folder, dtype="float32", **options)
+        return float(re.search(r"needs ([\d.]+) MB of weights", str(refusal.value))[1])
+
+    unlisted, names = needed(), dict.fromkeys(raw_tensors(folder), "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+    assert needed() > unlisted == needed(drafter=Drafter()) == needed(speculative_algorithm="NGRAM")
+
+
+@pytest.mark.slow
+def test_the_partitioner_adds_no_exchange_of_its_own(tmp_path):
+    """A lowered module shows only those that the code asks for."""
+    folder = published("deepseek_v32", "fp8", tmp_path)
+    options = {"tp_size": 8, "ep_size": 2, "max_running_requests": 32, "chunked_prefill_size": 128}
+    with tiny_engine(folder, **options) as engine:
+
+        def programs(core):
+            shapes = [core.scheduler.round_shapes[-1], core.scheduler.prefill_shapes[-1]]
+            core.runner.prepare(shapes)
+            return [core.runner.executables[x].as_text() for x in shapes]
+
+        for text in on_core(engine, programs):
+            found = re.findall(r" (all-[\w-]+|collective-[\w-]+|reduce-scatter)\((.*)", text)
+            assert {"all-gather", "all-to-all"} <= {kind for kind, _ in found}
+            for _, rest in found:
+                assert re.search(r'op_name="[^"]*/(all_gather|all_to_all|psum\w*)"', rest), rest
+
+
 def collectives(text):
     """The operations between devices that a lowered module runs, with their results' types."""
     pattern = r'stablehlo\.(all_\w+|collective_\w+|reduce_scatter)"?\(.*?-> tensor<([\w]+)>'
@@ -82,13 +174,18 @@ def collectives(text):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "quantization", "ep_size"), [("deepseek-r1", "nvfp4", 1), ("deepseek-v3.2", "fp8", 8)]
+    ("shape", "quantization", "cache_type", "ep_size"),
+    [
+        ("deepseek-r1", "nvfp4", "fp8", 1),
+        ("deepseek-v3.2", "fp8", "auto", 1),
+        ("deepseek-v3.2", "fp8", "fp8", 8),
+    ],
 )
 def test_full_rounds_lower_for_eight_gpus_and_exchange_only_activations(
-    shape, quantization, ep_size
+    shape, quantization, cache_type, ep_size
 ):
-    chain = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "kv_cache_dtype": "fp8"}
-    options = EngineOptions(shape, quantization=quantization, **chain)
+    chain = {"speculative_num_steps": 3, "speculative_eagle_topk": 1}
+    options = EngineOptions(shape, quantization=quantization, kv_cache_dtype=cache_type, **chain)
     mesh = abstract_mesh(8, ep_size, AbstractDevice("NVIDIA H200", 132, "cuda"))
     folder, kernels = locate(shape, weights=False), pallas_kernels.hopper()
     model, drafter = abstract_models(options, folder, mesh=mesh, kernels=kernels)

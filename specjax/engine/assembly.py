@@ -9,9 +9,9 @@ from specjax.drafters.base import depth_limit, keeps_state
 from specjax.engine.adaptive import Tuner
 from specjax.engine.compiling import use_persistent_cache
 from specjax.engine.core import Core
-from specjax.engine.dry_run import abstract_models
 from specjax.engine.memory import plan_memory
 from specjax.engine.planner import Planner
+from specjax.engine.preflight import preflight
 from specjax.engine.runner import Runner
 from specjax.errors import InputError
 from specjax.loading.mesh import replica_meshes
@@ -26,21 +26,11 @@ from specjax.step.cache import check_drafter
 logger = logging.getLogger(__name__)
 
 
-def _check_drafter_divides(options: EngineOptions) -> None:
-    """Before the target's weights are read. Any other fault shows better with the tensors."""
-    try:
-        abstract_models(options, locate(options.model_path, weights=False))
-    except InputError as error:
-        if error.field == "tp_size":
-            raise
-
-
 def load(options: EngineOptions) -> tuple[list[Decoder], Tokenizer | None]:
     """A model for each replica."""
     use_persistent_cache()
     meshes = replica_meshes(options.tp_size, options.ep_size, options.dp_size)
-    if options.tp_size > 1 and options.speculative_draft_model_path:
-        _check_drafter_divides(options)
+    preflight(options, meshes[0])
     folder = locate(options.model_path, weights=options.load_format != "dummy")
     tokenizer = choose_tokenizer(folder, options.tokenizer_path, options.chat_template)
     settings = options.model_settings

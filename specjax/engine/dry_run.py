@@ -1,20 +1,22 @@
 """What a model would take on each device, from its config alone."""
 
 import dataclasses
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import AbstractDevice
 
-from pallas_kernels import REFERENCE
+from pallas_kernels import REFERENCE, Kernels
 from specjax.drafters import Drafter
 from specjax.engine.memory import cache_bytes, first_layout
 from specjax.engine.workspace import workspace_bytes
-from specjax.errors import InputError
+from specjax.errors import InputError, TooLargeError
 from specjax.loading.drafter import build_drafter
 from specjax.loading.fitting import larger_meshes
-from specjax.loading.mesh import abstract_mesh
+from specjax.loading.mesh import SOME_GPU, abstract_mesh
 from specjax.loading.model import build_model
 from specjax.loading.options import EngineOptions
 from specjax.loading.room import (
@@ -29,7 +31,10 @@ from specjax.loading.source import locate
 from specjax.loading.stand_ins import declared_schemes
 from specjax.models.decoder import Decoder
 
+logger = logging.getLogger(__name__)
+
 _TUNED = dataclasses.replace(REFERENCE, row_invariant=True)  # Only their workspace matters.
+_LEAST_CHUNK = 64
 _UNITS = {"": 1e9, "g": 1e9, "gb": 1e9, "gib": 2**30, "mb": 1e6, "mib": 2**20}
 
 
@@ -92,31 +97,70 @@ def abstract_models(
     return model, build_drafter(options, model, None)
 
 
-def dry_run(options: EngineOptions, device_memory: int) -> Footprint:
-    """For a server on accelerators with `device_memory` bytes each."""
-    folder = locate(options.model_path, weights=False)
-    usable = usable_bytes(
-        device_memory, pool_share() or SERVER_POOL_SHARE, options.mem_fraction_static
+def _footprint(options: EngineOptions, usable: int, model: Decoder, drafter: Drafter) -> Footprint:
+    layout, chunk = first_layout(options, model)
+    slots, page = cache_bytes(model, drafter, layout)
+    return Footprint(
+        usable=usable,
+        weights=weight_bytes(model, drafter),
+        slots=slots,
+        workspace=workspace_bytes(model, drafter, layout, chunk),
+        token=page // layout.page_size,
+        page_size=layout.page_size,
+        most_tokens=options.max_total_tokens,
     )
 
-    def measure(tp_size: int, ep_size: int) -> tuple[Decoder, Footprint]:
-        sized = dataclasses.replace(options, tp_size=tp_size, ep_size=ep_size)
-        model, drafter = abstract_models(sized, folder)
-        layout, chunk = first_layout(sized, model)
-        slots, page = cache_bytes(model, drafter, layout)
-        workspace, size = workspace_bytes(model, drafter, layout, chunk), layout.page_size
-        weights = weight_bytes(model, drafter)
-        return model, Footprint(
-            usable, weights, slots, workspace, page // size, size, options.max_total_tokens
-        )
 
-    model, found = measure(options.tp_size, options.ep_size)
-    if found.tokens <= 0:
-        schemes = declared_schemes(folder, options.quantization)
-        advice = larger_meshes(model, schemes, lambda *sizes: measure(*sizes)[1].tokens > 0)
-        needed = (
-            f"{gigabytes(found.weights)} of weights and {gigabytes(found.slots + found.workspace)}"
-        )
-        problem = f"each device needs {needed} for requests, and may use {gigabytes(usable)}"
-        raise InputError("device_memory", f"{problem}; {advice}")
-    return found
+def _smaller_steps(options: EngineOptions, usable: int, model: Decoder, drafter: Drafter) -> str:
+    """Advice, if halving the batch and the chunk can leave half of the rest for the cache."""
+    layout, chunk = first_layout(options, model)
+    slots = layout.slots
+    while slots > 1 or chunk > _LEAST_CHUNK:
+        slots, chunk = max(slots // 2, 1), max(chunk // 2, min(chunk, _LEAST_CHUNK))
+        less = dataclasses.replace(options, max_running_requests=slots, chunked_prefill_size=chunk)
+        found = _footprint(less, usable, model, drafter)
+        if found.weights >= usable:
+            break
+        if found.tokens > 0 and found.cache >= found.slots + found.workspace:
+            return f"max_running_requests {slots} and chunked_prefill_size {chunk} would fit; "
+    return ""
+
+
+def fitting_footprint(
+    options: EngineOptions,
+    folder: Path,
+    usable: int,
+    kernels: Kernels,
+    device: AbstractDevice = SOME_GPU,
+) -> Footprint:
+    """Or a `TooLargeError` that says what would fit."""
+
+    def models(tp_size: int, ep_size: int) -> tuple[Decoder, Drafter]:
+        mesh = abstract_mesh(tp_size, ep_size, device)
+        return abstract_models(options, folder, kernels=kernels, mesh=mesh)
+
+    def fits(tp_size: int, ep_size: int) -> bool:
+        return _footprint(options, usable, *models(tp_size, ep_size)).cache > found.token * page
+
+    model, drafter = models(options.tp_size, options.ep_size)
+    found, page = _footprint(options, usable, model, drafter), options.page_size
+    if found.cache > found.token * page:
+        return found
+    needed = f"{gigabytes(found.weights)} of weights and {gigabytes(found.slots + found.workspace)}"
+    problem = f"each device needs {needed} for requests, and may use {gigabytes(usable)}"
+    advice = _smaller_steps(options, usable, model, drafter)
+    if device.platform == "cpu":  # Virtual devices share one memory.
+        advice += "a larger machine would help"
+    else:
+        advice += larger_meshes(model, declared_schemes(folder, options.quantization), fits)
+    raise TooLargeError("model_path", f"{problem}; {advice}")
+
+
+def dry_run(options: EngineOptions, device_memory: int) -> Footprint:
+    """For a server on accelerators with `device_memory` bytes each."""
+    share = pool_share() or SERVER_POOL_SHARE
+    usable = usable_bytes(device_memory, share, options.mem_fraction_static)
+    if options.kernels == "auto":
+        logger.info("Sizing for an H100 or H200. For another device, name its --kernels.")
+    kernels = REFERENCE if options.kernels in ("triton", "tpu", "reference") else _TUNED
+    return fitting_footprint(options, locate(options.model_path, weights=False), usable, kernels)

@@ -70,7 +70,8 @@ class Engine:
         if settings.nnodes > 1 and (drafter is not None or not isinstance(settings.kernels, str)):
             raise InputError("nnodes", "your own drafter or kernels can't be sent to other nodes")
         channel = lead(settings) if settings.nnodes > 1 else None
-        models, tokenizer = load(settings)
+        alone = dataclasses.replace(settings, speculative_algorithm="NONE")
+        models, tokenizer = load(settings if drafter is None else alone)
         if channel:
             check_followers(channel, models[0])
         self._start(settings, models, tokenizer, drafter, channel)

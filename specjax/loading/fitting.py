@@ -33,15 +33,23 @@ def larger_meshes(
     return "no larger tp_size would fit it"
 
 
+def room_for(mesh: jax.sharding.Mesh, fraction: float | None) -> int:
+    """The most that each device could hold. `fraction` is `mem_fraction_static`."""
+    fraction = 1.0 if mesh.local_devices[0].platform == "cpu" else fraction
+    return min(free_bytes(device, fraction) for device in mesh.local_devices) // sharers(mesh)
+
+
+def surely_fits(model: Decoder, room: int) -> bool:
+    """Of a model that is still empty: no scheme takes more than its plain weights do."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model)) < room // 2
+
+
 def check_fits(model: Decoder, schemes: stand_ins.Schemes, fraction: float | None) -> None:
-    """`model` is still empty, and `fraction` is `mem_fraction_static`."""
+    """`model` is still empty."""
     if not isinstance(model.mesh, jax.sharding.Mesh):
         return
     mesh, on_cpu = model.mesh, model.device.platform == "cpu"
-    room = min(free_bytes(device, 1.0 if on_cpu else fraction) for device in mesh.local_devices)
-    room //= sharers(mesh)
-    # No scheme takes more than this, and most models fit even so.
-    if sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model)) < room // 2:
+    if surely_fits(model, room := room_for(mesh, fraction)):
         return
     if (needed := _bytes_on(model, schemes, mesh.size, mesh.shape["expert"])) > room:
         advice = larger_meshes(model, schemes, lambda *x: _bytes_on(model, schemes, *x) < room)

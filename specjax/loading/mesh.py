@@ -13,7 +13,7 @@ from specjax.loading.blanks import Blank
 from specjax.models.config import ModelConfig
 
 _MOST_SUGGESTED = 64
-_SOME_GPU = AbstractDevice("GPU", 1, "gpu")
+SOME_GPU = AbstractDevice("GPU", 1, "gpu")
 
 
 def _check_groups(tp_size: int, ep_size: int) -> None:
@@ -49,7 +49,7 @@ def make_mesh(tp_size: int, ep_size: int) -> Mesh:
     return replica_meshes(tp_size, ep_size)[0]
 
 
-def abstract_mesh(tp_size: int, ep_size: int, device: AbstractDevice = _SOME_GPU) -> Any:
+def abstract_mesh(tp_size: int, ep_size: int, device: AbstractDevice = SOME_GPU) -> Any:
     """A mesh without devices. A model on it has shapes for weights."""
     _check_groups(tp_size, ep_size)
     sizes, types = (ep_size, tp_size // ep_size), (AxisType.Auto,) * 2

@@ -78,9 +78,6 @@ def empty_model(
         config = dataclasses.replace(config, fp8_cache=True)
     elif kv_cache_dtype != "auto" and dtype != "bfloat16":
         raise InputError("kv_cache_dtype", f"{kv_cache_dtype} needs dtype bfloat16, not {dtype}")
-    if isinstance(mesh, Mesh):
-        where = f"{mesh.size} x " * (mesh.size > 1) + device.device_kind
-        logger.info("Running in %s on %s, with the %s kernels.", dtype, where, kernels.name)
     return Decoder(config, dtype, kernels, mesh)
 
 
@@ -114,6 +111,10 @@ def build_model(
 ) -> Decoder:
     """`empty_model`, filled."""
     model = empty_model(folder, tokenizer, **settings)
+    if isinstance(mesh := model.mesh, Mesh):
+        where = f"{mesh.size} x " * (mesh.size > 1) + model.device.device_kind
+        line = "Running in %s on %s, with the %s kernels."
+        logger.info(line, model.dtype.name, where, model.kernels.name)
     names = decoder_names(model.config.layers)
     if load_format == "dummy":
         schemes = stand_ins.declared_schemes(folder, quantization)

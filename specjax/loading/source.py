@@ -62,10 +62,12 @@ def locate(
     field: str = "model_path",
     needs: str = "config.json",
     pickles: bool = False,
+    later: bool = False,
 ) -> Path:
     """The folder that holds the model. Weights are downloaded only if `weights` is set.
 
     With `pickles`, a repository without safetensors gives its pytorch_model.bin instead.
+    With `later`, weights will be needed, but aren't downloaded yet.
     """
     name = os.fspath(path)
     if name and os.path.exists(folder := Path(os.path.expanduser(name))):
@@ -79,6 +81,7 @@ def locate(
         if weights:
             raise InputError(field, f"{name} is a shape without weights; set load_format to dummy")
         return shape
+    weights = weights and not later
     folder = _download(field, name, _SMALL_FILES + _WEIGHT_FILES * weights)
     _check_version(folder)
     if not (folder / needs).is_file():

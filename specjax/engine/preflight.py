@@ -1,0 +1,64 @@
+"""Refuses what the configs alone show can't run, before any weight is downloaded or read."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from jax.sharding import AbstractDevice, Mesh
+
+from specjax.engine.dry_run import abstract_models, fitting_footprint
+from specjax.errors import InputError, TooLargeError
+from specjax.loading.declared import read_declared
+from specjax.loading.drafter_config import mtp_prefix
+from specjax.loading.fitting import room_for, surely_fits
+from specjax.loading.mesh import check_divides
+from specjax.loading.model import empty_model
+from specjax.loading.options import EngineOptions
+from specjax.loading.source import INDEX, locate, read_json
+from specjax.loading.stored import schemes_in
+from specjax.loading.tensors import open_tensors
+from specjax.models.decoder import Decoder
+
+
+def _check_drafter_divides(options: EngineOptions, folder: Path) -> None:
+    try:
+        abstract_models(options, folder)
+    except InputError as error:  # Any other fault shows better with the tensors.
+        if error.field == "tp_size":
+            raise
+
+
+def _is_quantized_unannounced(folder: Path) -> bool:
+    with contextlib.suppress(InputError):  # The weights may not be here yet.
+        return not read_declared(folder).tilings and bool(schemes_in(open_tensors(folder)))
+    return False
+
+
+def _check_room(options: EngineOptions, folder: Path, blank: Decoder, room: int) -> None:
+    """Counts only what is certain to be loaded, so that nothing that would run is refused."""
+    listed = read_json(folder / INDEX).get("weight_map") or ()
+    own_head = options.speculative_algorithm in ("AUTO", "EAGLE", "NEXTN") and mtp_prefix(listed)
+    if options.speculative_draft_model_path or not own_head:
+        options = dataclasses.replace(options, speculative_algorithm="NONE")
+    options = dataclasses.replace(options, dtype=blank.dtype.name)
+    device = AbstractDevice(blank.device.device_kind, 1, blank.device.platform)
+    try:
+        fitting_footprint(options, folder, room, blank.kernels, device)
+    except TooLargeError:
+        if not _is_quantized_unannounced(folder):
+            raise
+    except InputError:  # It shows better with the tensors.
+        pass
+
+
+def preflight(options: EngineOptions, mesh: Mesh) -> None:
+    folder = locate(options.model_path, weights=options.load_format != "dummy", later=True)
+    settings = options.model_settings
+    same = "dtype", "kernels", "overrides", "page_size", "kv_cache_dtype"
+    blank = empty_model(folder, None, mesh=mesh, **{name: settings[name] for name in same})
+    check_divides(blank.config, mesh)
+    if mesh.size > 1 and options.speculative_draft_model_path:
+        _check_drafter_divides(options, folder)
+    # A small model loads sooner than it could be sized.
+    if not surely_fits(blank, room := room_for(mesh, options.mem_fraction_static)):
+        _check_room(options, folder, blank, room)
