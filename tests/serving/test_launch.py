@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import psutil
@@ -74,9 +75,18 @@ def test_the_launch_lines_serve_the_published_layouts(line, tmp_path):
         assert http(address, "/v1/chat/completions", chat)[0] == 200
         server.send_signal(signal.SIGTERM)
         assert server.wait(120) == 0
-    assert len(found) == 40
     if name == "deepseek_v3":  # The trained one is sure enough to survive quantizing.
         assert found == np.load(FIXTURES / f"{name}.npz")["greedy"][:40].tolist()
+        return
+    with Engine(folder, tp_size=8, speculative_algorithm="NONE", max_running_requests=1) as plain:
+        params = SamplingParams(max_new_tokens=40, temperature=0, ignore_eos=True)
+        assert found == plain.generate([PROMPT], params)[0].token_ids
+
+
+def keep_busy(address, answers):
+    with contextlib.suppress(Exception):  # Until the server has gone.
+        while True:
+            answers.append(generate(address))
 
 
 def free_address():
@@ -106,6 +116,9 @@ def test_two_nodes_serve_one_model_and_end_together(ending, tmp_path):
             assert (leader.wait(120), other.wait(120)) == (0, 0), logs[1].read_text()
         else:
             lost, left = (leader, other) if ending == "node 0 is lost" else (other, leader)
+            answers = []
+            threading.Thread(target=keep_busy, args=(address, answers), daemon=True).start()
+            eventually(lambda: len(answers) > 2, seconds=120)
             lost.kill()
             assert left.wait(180) != 0
             return
