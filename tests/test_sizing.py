@@ -93,6 +93,7 @@ def test_a_dry_run_follows_the_kernels_and_advises_smaller_steps():
     ("options", "memory", "message"),
     [
         ({"tp_size": 3}, 10**10, "attention heads don't divide among 3"),
+        ({"tp_size": 3, "quantization": "int4"}, 10**10, "sizes work: 1, 2, 4$"),  # 8 cuts a block.
         ({}, 10**5, "needs .* of weights"),
         ({"max_running_requests": 512}, 1_500_000, "needs .* of weights"),  # Those alone fit.
     ],

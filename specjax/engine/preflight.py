@@ -11,7 +11,7 @@ from specjax.errors import InputError, TooLargeError
 from specjax.loading.declared import read_declared
 from specjax.loading.drafter_config import mtp_prefix
 from specjax.loading.fitting import room_for, surely_fits
-from specjax.loading.mesh import check_divides
+from specjax.loading.mesh import working_sizes
 from specjax.loading.model import empty_model
 from specjax.loading.options import EngineOptions
 from specjax.loading.source import INDEX, locate, read_json
@@ -20,7 +20,8 @@ from specjax.loading.tensors import open_tensors
 from specjax.models.decoder import Decoder
 
 
-def _check_drafter_divides(options: EngineOptions, folder: Path) -> None:
+def _check_mesh(options: EngineOptions, folder: Path) -> None:
+    """For the model and its drafter. The sizes that it advises keep quantization blocks whole."""
     try:
         abstract_models(options, folder)
     except InputError as error:  # Any other fault shows better with the tensors.
@@ -56,9 +57,9 @@ def preflight(options: EngineOptions, mesh: Mesh) -> None:
     settings = options.model_settings
     same = "dtype", "kernels", "overrides", "page_size", "kv_cache_dtype"
     blank = empty_model(folder, None, mesh=mesh, **{name: settings[name] for name in same})
-    check_divides(blank.config, mesh)
-    if mesh.size > 1 and options.speculative_draft_model_path:
-        _check_drafter_divides(options, folder)
+    divides = options.ep_size in working_sizes(blank.config).get(mesh.size, ())
+    if not divides or (mesh.size > 1 and options.speculative_draft_model_path):
+        _check_mesh(options, folder)
     # A small model loads sooner than it could be sized.
     if not surely_fits(blank, room := room_for(mesh, options.mem_fraction_static)):
         _check_room(options, folder, blank, room)
