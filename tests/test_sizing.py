@@ -62,6 +62,7 @@ def test_a_dry_run_prints_what_fits_or_what_would(capsys):
     for flags, message in (
         (["--device-memory", "20"], r"needs 17\.\d GB of weights .* would fit with tp_size 2"),
         (["--device-memory", "lots"], "'lots' is not a size"),
+        (["--device-memory", "80", "--max-total-tokens", "1"], "is less than one page"),
         ([], "device_memory: is needed"),
     ):
         assert main([*line, *flags]) == 2

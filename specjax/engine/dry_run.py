@@ -119,8 +119,6 @@ def _smaller_steps(options: EngineOptions, usable: int, model: Decoder, drafter:
         slots, chunk = max(slots // 2, 1), max(chunk // 2, min(chunk, _LEAST_CHUNK))
         less = dataclasses.replace(options, max_running_requests=slots, chunked_prefill_size=chunk)
         found = _footprint(less, usable, model, drafter)
-        if found.weights >= usable:
-            break
         if found.tokens > 0 and found.cache >= found.slots + found.workspace:
             return f"max_running_requests {slots} and chunked_prefill_size {chunk} would fit; "
     return ""
@@ -140,19 +138,16 @@ def fitting_footprint(
         return abstract_models(options, folder, kernels=kernels, mesh=mesh)
 
     def fits(tp_size: int, ep_size: int) -> bool:
-        return _footprint(options, usable, *models(tp_size, ep_size)).cache > found.token * page
+        return _footprint(options, usable, *models(tp_size, ep_size)).tokens > 0
 
     model, drafter = models(options.tp_size, options.ep_size)
-    found, page = _footprint(options, usable, model, drafter), options.page_size
-    if found.cache > found.token * page:
+    found = _footprint(options, usable, model, drafter)
+    if found.tokens > 0:
         return found
     needed = f"{gigabytes(found.weights)} of weights and {gigabytes(found.slots + found.workspace)}"
     problem = f"each device needs {needed} for requests, and may use {gigabytes(usable)}"
-    advice = _smaller_steps(options, usable, model, drafter)
-    if device.platform == "cpu":  # Virtual devices share one memory.
-        advice += "a larger machine would help"
-    else:
-        advice += larger_meshes(model, declared_schemes(folder, options.quantization), fits)
+    advice = _smaller_steps(options, usable, model, drafter) if found.weights < usable else ""
+    advice += larger_meshes(model, declared_schemes(folder, options.quantization), fits)
     raise TooLargeError("model_path", f"{problem}; {advice}")
 
 

@@ -52,10 +52,13 @@ def first_layout(options: EngineOptions, model: Decoder) -> tuple[CacheLayout, i
     if context > config.max_positions:
         problem = f"{context} is more than the model's {config.max_positions} positions"
         raise InputError("context_length", f"{problem}; extend them with json_model_override_args")
+    page_size = options.page_size
+    if (options.max_total_tokens or page_size) < page_size:
+        raise InputError("max_total_tokens", f"is less than one page of {page_size} tokens")
     slots = options.max_running_requests or (8 if on_cpu else 64)
     chunk = min(options.chunked_prefill_size or (64 if on_cpu else 2048), context)
     chunk = min(chunk, options.max_prefill_tokens or chunk)
-    return CacheLayout(slots, context, 1, options.page_size), chunk
+    return CacheLayout(slots, context, 1, page_size), chunk
 
 
 def _least_free(model: Decoder, fraction: float | None) -> int:
@@ -75,8 +78,6 @@ def plan_memory(options: EngineOptions, model: Decoder, drafter: Drafter) -> Bud
         problem = f"the KV cache is short of {-room // _MIB + 1} MiB for its first page"
         advice = "raise it, or lower max_running_requests or chunked_prefill_size"
         raise InputError("mem_fraction_static", f"{problem}; {advice}")
-    if (options.max_total_tokens or page_size) < page_size:
-        raise InputError("max_total_tokens", f"is less than one page of {page_size} tokens")
     wanted = slots * layout.pages_a_request
     if options.max_total_tokens:
         wanted = options.max_total_tokens // page_size

@@ -24,6 +24,8 @@ def larger_meshes(
     model: Decoder, schemes: stand_ins.Schemes, fits: Callable[[int, int], bool]
 ) -> str:
     """Advice. `fits` takes a `tp_size` and an `ep_size`."""
+    if model.device.platform == "cpu":  # Virtual devices share one memory.
+        return "quantize it, or use a larger machine"
     config = model.config
     blank = Decoder(config, model.dtype, REFERENCE, abstract_mesh(1, 1))
     blocks = stand_ins.planned_blocks(stand_ins.plan(blank, decoder_names(config.layers), schemes))
@@ -48,11 +50,10 @@ def check_fits(model: Decoder, schemes: stand_ins.Schemes, fraction: float | Non
     """`model` is still empty."""
     if not isinstance(model.mesh, jax.sharding.Mesh):
         return
-    mesh, on_cpu = model.mesh, model.device.platform == "cpu"
+    mesh = model.mesh
     if surely_fits(model, room := room_for(mesh, fraction)):
         return
     if (needed := _bytes_on(model, schemes, mesh.size, mesh.shape["expert"])) > room:
         advice = larger_meshes(model, schemes, lambda *x: _bytes_on(model, schemes, *x) < room)
-        advice = "quantize it, or use a larger machine" if on_cpu else advice
         problem = f"the weights need {gigabytes(needed)} on each of {mesh.size} device(s)"
         raise TooLargeError("model_path", f"{problem}, which have {gigabytes(room)} free; {advice}")

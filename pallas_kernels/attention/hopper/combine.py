@@ -24,7 +24,7 @@ def merge_parts(
     held: int,
     nothing: Part,
     at_once: int,
-    at_first: int = 0,
+    at_first: int,
 ) -> Part:
     """In a kernel: merges the first `count` parts, of the `held` that `read` can fetch.
 
