@@ -50,7 +50,7 @@ def beliefs_after(before, model, hidden, logits, noise, params):
 
 def every_path(model, ids, hidden, logits, root, params):
     """The score of each of the millions of paths through a block, in NumPy."""
-    total, before = np.zeros(1, np.float32), TOKENS[root : root + 1]
+    total, before = np.zeros(1), TOKENS[root : root + 1]
     for level in range(3):
         noise = oracle.noise(params.seed)[root + level, ids]
         beliefs = beliefs_after(before, model, hidden[level], logits[level], noise, params)

@@ -12,7 +12,7 @@ import pytest
 
 import pallas_kernels
 from specjax import CacheLayout, Drafter, EngineOptions, Observed, SamplingParams, load_model
-from specjax.engine.adaptive import Choice, Tuner
+from specjax.engine.adaptive import Tuner
 from specjax.engine.output import accept_length
 from specjax.loading import stand_ins
 from specjax.loading.bundled import target_fingerprint
@@ -24,6 +24,7 @@ from tests import oracle
 from tests.drafting import drafter_for, target
 from tests.scripted import assert_matches
 from tests.support import TINY, copy_of, fill_pools_with_nan, on_core, random_prompt, tiny_engine
+from tests.test_adaptive import follow
 
 ONE_LAYER = {"num_hidden_layers": 1}
 BLOCK = {"target_layer_ids": [-1, 0], "block_size": 3, "mask_token_id": 2}
@@ -128,14 +129,9 @@ def test_output_and_drafts_survive_batching_chunks_preemption_and_the_prefix_cac
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["EAGLE3", "DSPARK"])
-def test_a_drafter_that_slept_drafts_as_if_it_had_not(kind, tmp_path):
+def test_a_drafter_that_slept_drafts_as_if_it_had_not(kind, tmp_path, monkeypatch):
     target, widths = load_model(TINY, dtype="float32"), itertools.cycle([1] * 5 + [8] * 4)
     drafter = Watched(random_drafter(kind, target, tmp_path, speculative_num_draft_tokens=8))
-
-    class Scripted(Tuner):
-        def choose(self, rows, missed):
-            nodes = next(widths)
-            return Choice(nodes, [row for row, count in enumerate(missed) if count and nodes > 1])
 
     def trees():
         TREES.clear()
@@ -146,7 +142,8 @@ def test_a_drafter_that_slept_drafts_as_if_it_had_not(kind, tmp_path):
 
     with tiny_engine(drafter=drafter, page_size=4, max_running_requests=1) as engine:
         awake = trees()
-        on_core(engine, lambda core: setattr(core.planner, "tuner", Scripted(8, sleeps=True)))
+        on_core(engine, lambda core: setattr(core.planner, "tuner", Tuner(8, sleeps=True)))
+        follow(engine, monkeypatch, widths)
         woken = trees()
         assert engine.stats().rounds_by_width[1]
     assert len(both := awake.keys() & woken.keys()) > 15

@@ -75,6 +75,7 @@ def test_the_launch_lines_serve_the_published_layouts(line, tmp_path):
         assert http(address, "/v1/chat/completions", chat)[0] == 200
         server.send_signal(signal.SIGTERM)
         assert server.wait(120) == 0
+    assert len(found) == 40
     if name == "deepseek_v3":  # The trained one is sure enough to survive quantizing.
         assert found == np.load(FIXTURES / f"{name}.npz")["greedy"][:40].tolist()
         return
