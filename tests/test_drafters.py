@@ -158,6 +158,31 @@ class Recorder(Drafter):
         return Tree.chain(jnp.full((len(context.slots), 2), 7))
 
 
+class Gambler(Drafter):
+    """Holds random keys, and reads its size off an array."""
+
+    def __init__(self):
+        self.key, self.parents = jax.random.key(0), np.array([0, 0, 1])
+
+    @property
+    def num_nodes(self):
+        return len(self.parents[1:]) + 1
+
+    def init_state(self, layout):
+        return jax.random.key(1)
+
+    def propose(self, state, context):
+        size = len(context.slots), 2
+        return Tree.chain(sum(jax.random.randint(key, size, 0, 99) for key in (self.key, state)))
+
+
+def test_a_drafter_may_hold_keys_and_arrays():
+    prompt = random_prompt(0, 10)
+    with tiny_engine(drafter=Gambler(), max_running_requests=1) as engine:
+        (result,) = engine.generate([prompt], GREEDY)
+    assert_matches(result, oracle.decode(prompt, GREEDY))
+
+
 def test_a_drafter_observes_each_committed_token_once_with_its_features():
     prompt = random_prompt(0, 10)
     with tiny_engine(drafter=Recorder(), chunked_prefill_size=4) as engine:

@@ -1,15 +1,34 @@
-"""Compiled steps that are kept for a later start."""
+"""A server's start: steps that helpers lower, and that are kept for a later one."""
+
+import sys
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from specjax import NgramDrafter, SamplingParams
-from specjax.engine import store
+import pallas_kernels
+from specjax import EngineError, NgramDrafter, SamplingParams
+from specjax.engine import helpers, store
+from specjax.engine.programs import Blueprint, Preview
 from specjax.engine.runner import Runner
-from tests.support import random_prompt, tiny_engine
+from specjax.layers.parallel import on_mesh
+from specjax.scheduler.shapes import Shape
+from tests.support import EOS, TINY, VOCAB, on_core, random_prompt, tiny_engine
+from tests.test_steady_state import SETUPS, assert_lean
 
 FEW_STEPS = {"max_running_requests": 1, "disable_adaptive_width": True, "chunked_prefill_size": 32}
+FITS_HOPPER = {
+    "path": "qwen3-8b",
+    "load_format": "dummy",
+    "tokenizer_path": TINY,
+    "dtype": "bfloat16",
+    "json_model_override_args": {
+        "num_hidden_layers": 2,
+        "hidden_size": 128,
+        "vocab_size": VOCAB,
+        "eos_token_id": EOS,
+    },
+}
 PARAMS = [
     SamplingParams(max_new_tokens=12, seed=1, top_p=0.9, logprobs=True, prompt_logprobs=True),
     SamplingParams(max_new_tokens=12, seed=2, regex="[a-e]{9}"),
@@ -28,15 +47,27 @@ def cache(tmp_path):
 
 @pytest.fixture
 def traced(monkeypatch):
-    programs, lower = [], Runner._lower
-    monkeypatch.setattr(Runner, "_lower", lambda self, p: programs.append(p) or lower(self, p))
+    programs, lower = [], Blueprint.lower
+
+    def counted(self, program, exported):
+        programs.extend([] if exported else [program])
+        return lower(self, program, exported)
+
+    monkeypatch.setattr(Blueprint, "lower", counted)
     return programs
 
 
-def answers(reuse=True):
-    with tiny_engine(**FEW_STEPS) as engine:
+@pytest.fixture
+def helped(monkeypatch):
+    """Helpers for the reference kernels, whose steps a CPU can run."""
+    monkeypatch.setitem(helpers._PLATFORMS, "reference", jax.export.default_export_platform())
+    monkeypatch.setattr(helpers, "_cores", lambda: 4)
+
+
+def answers(reuse=True, params=PARAMS, **options):
+    with tiny_engine(**FEW_STEPS | options) as engine:
         engine.warm_up(reuse=reuse)
-        results = engine.generate([random_prompt(0, 40), "a"], PARAMS)
+        results = engine.generate([random_prompt(0, 40), "a"], params)
     return [
         (x.token_ids, x.logprobs, x.prompt_logprobs and x.prompt_logprobs.logprobs) for x in results
     ]
@@ -71,14 +102,7 @@ def test_a_folder_that_cannot_be_written_only_warns(cache, caplog):
 def test_whatever_changes_a_step_changes_its_store(monkeypatch):
     folders = []
     monkeypatch.setattr(store.Store, "load", lambda self, _: folders.append(self.folder))
-    monkeypatch.setattr(store.Store, "save", lambda *_: None)
-    monkeypatch.setattr(
-        Runner,
-        "prepare",
-        lambda self, programs: [
-            kept.update(dict.fromkeys(programs)) for kept in (self.executables, self._results)
-        ],
-    )
+    monkeypatch.setattr(Runner, "_compile", lambda *_: None)
 
     def folder(**changes):
         folders.clear()
@@ -94,6 +118,7 @@ def test_whatever_changes_a_step_changes_its_store(monkeypatch):
         {"kernels": "reference"},
         {"quantization": "fp8"},
         {"page_size": 32},
+        {"num_continuous_decode_steps": 2},
         {"tp_size": 2},
         {"json_model_override_args": {"rms_norm_eps": 0.01}},
     ]
@@ -102,3 +127,81 @@ def test_whatever_changes_a_step_changes_its_store(monkeypatch):
     monkeypatch.setattr(store, "_sources", lambda: "another release")
     assert len({*found, folder()} - {None}) == len(changes) + 1
     assert folder(drafter=NgramDrafter(4)) is None
+
+
+@pytest.mark.usefixtures("helped")
+@pytest.mark.parametrize(
+    "name",
+    ["dspark tree", pytest.param("deepseek v3.2, its own head, on a mesh", marks=pytest.mark.slow)],
+)
+def test_steps_from_helpers_give_the_same_bits(name, traced):
+    options = SETUPS[name] | {"kernels": "reference", "max_total_tokens": 2**16}
+    found = answers(**options)
+    assert traced == []
+    with tiny_engine(**FEW_STEPS | options) as engine:
+        engine.warm_up(reuse=True)
+        assert_lean(on_core(engine, lambda core: core.runner), VOCAB)
+    assert found == answers(reuse=False, **options)
+
+
+def replace_python(monkeypatch, file, script):
+    if script:
+        file.write_text(f"#!/bin/sh\n{script}\n")
+        file.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(file))
+
+
+@pytest.mark.usefixtures("helped")
+@pytest.mark.parametrize(
+    ("script", "warning"),
+    [("echo Killed >&2; exit 3", "status 3, so this takes longer:\nKilled"), (None, "can't start")],
+)
+def test_a_helper_that_fails_only_warns(script, warning, tmp_path, traced, monkeypatch, caplog):
+    replace_python(monkeypatch, tmp_path / "python", script)
+    assert all(tokens for tokens, *_ in answers(kernels="reference"))
+    assert len(traced) == 4
+    assert warning in caplog.text
+
+
+@pytest.mark.usefixtures("helped")
+def test_ctrl_c_leaves_no_steps_to_lower_here(tmp_path, traced, monkeypatch):
+    # A shell may have been started with the signal ignored.
+    interrupt = "import signal as s; s.signal(s.SIGINT, s.SIG_DFL); s.raise_signal(s.SIGINT)"
+    replace_python(monkeypatch, tmp_path / "python", f"exec '{sys.executable}' -c '{interrupt}'")
+    with pytest.raises(EngineError, match="interrupted"):
+        answers(kernels="reference")
+    assert traced == []
+
+
+@pytest.mark.usefixtures("helped")
+def test_helpers_lower_the_hopper_kernels_for_a_mesh(caplog):
+    with tiny_engine(tp_size=2, **FITS_HOPPER) as engine:
+        blueprint = on_core(engine, lambda core: core.runner.blueprint)
+    blueprint.model.kernels = on_mesh(pallas_kernels.hopper(), blueprint.model.mesh)
+    with helpers.exporting(blueprint, [Shape(1), Shape(1, 32)]) as exports:
+        found = [export() for export in exports.values()]
+    assert all(found), caplog.text
+    for exported in found:
+        module = jax.export.deserialize(exported.module)
+        assert (module.platforms, module.nr_devices) == (("cuda",), 2)
+        assert "mosaic_gpu" in module.mlir_module()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("helped")
+def test_on_hopper_steps_from_helpers_and_from_the_store_give_the_same_bits(traced):
+    options = FITS_HOPPER | {"params": PARAMS[0]}  # A grammar would need llguidance.
+    helped, stored = answers(**options), answers(**options)
+    assert traced == []
+    assert helped == stored == answers(reuse=False, **options)
+    assert all(tokens for tokens, *_ in stored)
+
+
+def test_every_program_goes_to_one_helper():
+    programs = ["score", Shape(1, 32), Shape(2, 32), *(Shape(2**i) for i in range(7))]
+    programs += [Preview(2), Shape(2, nodes=1)]
+    for cores in (1, 3, 16):
+        shares = helpers._shares(programs, cores)
+        assert len(shares) == min(cores, 8)
+        assert sorted((p for share in shares for p in share), key=programs.index) == programs
+    assert [Shape(2), Preview(2), Shape(2, nodes=1)] in shares

@@ -51,13 +51,21 @@ def _without_collections() -> Iterator[None]:
 
 
 def compile_all[K](
-    jobs: Mapping[K, Callable[[], jax.stages.Lowered]], platform: str
+    jobs: Mapping[K, Callable[[], jax.stages.Lowered]],
+    platform: str,
+    when_ready: Callable[[K, jax.stages.Compiled], object] | None = None,
 ) -> dict[K, jax.stages.Compiled]:
     """Lowers here, since that holds Python's lock, and compiles on other threads meanwhile."""
-    options = compiler_options(platform)
+
+    def finish(key: K, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        compiled = lowered.compile(compiler_options(platform))
+        if when_ready:
+            when_ready(key, compiled)
+        return compiled
+
     with ThreadPoolExecutor(os.cpu_count()) as threads, _without_collections():
         futures = {
-            key: threads.submit(lower().compile, options)
+            key: threads.submit(finish, key, lower())
             for key, lower in track(jobs.items(), len(jobs), "Tracing")
         }
         return {key: job.result() for key, job in track(futures.items(), len(jobs), "Compiling")}

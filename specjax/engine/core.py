@@ -12,7 +12,8 @@ import jax
 from specjax.engine.grammar import Constraint
 from specjax.engine.output import Delta, Output, Scores
 from specjax.engine.planner import Planner, Timing
-from specjax.engine.runner import Pending, Preview, Program, Runner
+from specjax.engine.programs import Preview, Program
+from specjax.engine.runner import Pending, Runner
 from specjax.engine.steps import Guide, Outcome
 from specjax.models.config import ModelConfig
 from specjax.sampling.logprobs import Logprobs
@@ -163,7 +164,7 @@ class Core:
         constraints = [self._jobs[stay.request].constraint for stay in step.stays]
         if not any(constraints):
             return None
-        guide = self.runner.blank_guide(step.shape)
+        guide = self.runner.blueprint.blank_guide(step.shape)
         tree: Any = guide.tree
         if step.shape.nodes == 1:
             self._read()

@@ -11,7 +11,8 @@ import numpy as np
 
 from specjax.engine.assembly import load, new_core
 from specjax.engine.cluster import Channel
-from specjax.engine.runner import Preview, Program, Runner
+from specjax.engine.programs import Preview, Program
+from specjax.engine.runner import Runner
 from specjax.errors import EngineError, InputError
 from specjax.loading.bundled import target_fingerprint
 from specjax.loading.drafter import build_drafter

@@ -25,6 +25,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 import pallas_kernels
+from specjax.engine.programs import Blueprint
 
 logger = logging.getLogger(__name__)
 
@@ -82,11 +83,10 @@ class Store:
     mesh: Mesh
 
     @staticmethod
-    def of(root: Path, mesh: Mesh, inputs: Any, settings: object) -> "Store":
-        """For steps that follow from the types of the tree `inputs`, and from `settings`."""
-        arrays, structure = jax.tree.flatten(inputs)
-        types = [(x.shape, x.dtype.name, x.sharding.spec) for x in arrays]
-        facts = repr((_surroundings(mesh), structure, types, settings))
+    def of(root: Path, blueprint: Blueprint) -> "Store":
+        mesh, (leaves, structure) = blueprint.model.mesh, jax.tree.flatten(vars(blueprint))
+        types = [x if isinstance(x, int) else (x.shape, x.dtype, x.sharding.spec) for x in leaves]
+        facts = repr((_surroundings(mesh), structure, types))
         return Store(root / hashlib.sha256(facts.encode()).hexdigest()[:32], mesh)
 
     def _file(self, name: object) -> Path:
