@@ -95,6 +95,11 @@ def causal_attention(
                             source.at[rows], into.at[which, pl.ds(at, size)], barrier
                         )
 
+        pl.loop(0, _STAGES - 1)(fetch)
+        plgpu.barrier_wait(q_arrived)
+        # Registers spare shared memory a read at every step, but widening FP8 leaves too few.
+        queries = plgpu.load(q_smem, layout=mosaic.MATRIX) if stages.widened is None else q_smem
+
         def add(step: jax.Array, part: Part, seen: jax.Array) -> Part:
             stage = jax.lax.rem(step, _STAGES)
 
@@ -102,7 +107,7 @@ def causal_attention(
                 fetch(step + _STAGES - 1)
                 stages.ready_values(stage)
 
-            return order.add_block(part, q_smem, stages.wait(stage), seen, meanwhile)
+            return order.add_block(part, queries, stages.wait(stage), seen, meanwhile)
 
         def spread(x: jax.Array) -> jax.Array:
             return mosaic.along_rows(x, (MMA_ROWS, BLOCK))
@@ -121,8 +126,6 @@ def causal_attention(
             part = jax.lax.fori_loop(start, stop, add_body, order.empty(head_dim))
             return stop, order.merge(merged, part)
 
-        pl.loop(0, _STAGES - 1)(fetch)
-        plgpu.barrier_wait(q_arrived)
         start = jnp.int32(0), order.empty(head_dim)
         _, body = jax.lax.while_loop(lambda at: at[0] < body_steps, one_split, start)
         tail = jax.lax.fori_loop(body_steps, steps, add_tail, order.empty(head_dim))

@@ -97,7 +97,11 @@ def weigh(
 
 
 def add_block(
-    part: Part, q: Ref, block: Ref, seen: jax.Array, meanwhile: Callable[[], None] = lambda: None
+    part: Part,
+    q: jax.Array | Ref,
+    block: Ref,
+    seen: jax.Array,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Part:
     """One step of the online softmax. A row that sees no key comes back unchanged.
 
