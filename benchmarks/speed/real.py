@@ -54,6 +54,7 @@ def ours(who: str, algorithm: str, setup: Setup) -> Figures:
         max_running_requests=max(levels),
         max_total_tokens=max(levels) * _TOKENS_A_REQUEST,
     ) as engine:
+        engine.warm_up(reuse=True)
         cores.on_core(engine, cores.run_every_shape)
         engine.generate([[0]], SamplingParams(max_new_tokens=1))  # Loads what admits a request.
         for level, name, given in cases:
