@@ -11,7 +11,6 @@ import time
 from benchmarks.speed import cores, timing
 from specjax import Engine, SamplingParams
 from specjax.engine.core import Core
-from specjax.engine.output import accept_length
 from specjax.eval.prompts import random_prompts
 from specjax.scheduler.shapes import Shape
 
@@ -28,23 +27,45 @@ def compile_few_shapes(core: Core) -> None:
     cores.run_every_shape(core)
 
 
-def throughputs(engine: Engine) -> dict[int, tuple[float, float]]:
-    """Tokens a second and accept length by batch size, with all that the tuner's trials cost."""
+def _to_the_end(engine: Engine, prompts: list[list[int]]) -> int:
+    """Twice. A batch takes as long as its slowest request."""
+    tokens = 0
+    for _ in range(2):
+        tokens += sum(len(x.token_ids) for x in engine.generate(prompts, greedy(384)))
+        engine.flush_cache()
+    return tokens
+
+
+def _while_others_wait(engine: Engine, prompts: list[list[int]]) -> int:
+    """Until the queue is empty, so every round is full."""
+    tokens, waiting = 0, len(prompts) - engine.max_running_requests
+    with engine.stream(prompts, greedy(384)) as stream:
+        for delta in stream:
+            tokens, waiting = tokens + len(delta.token_ids), waiting - bool(delta.result)
+            if not waiting:
+                break
+    return tokens
+
+
+LOADS = {
+    "batch 64": (64, _to_the_end),
+    "batch 1": (1, _to_the_end),
+    "batch 64, refilled": (192, _while_others_wait),
+}
+
+
+def throughputs(engine: Engine) -> dict[str, float]:
+    """Tokens a second under each load, with all that the tuner's trials cost."""
     found = {}
     with engine:
         cores.on_core(engine, compile_few_shapes)
-        for batch in (64, 1):
-            prompts = random_prompts(engine, [100] * batch)
-            engine.generate(prompts, greedy(2))  # Loads what admits a request.
+        for load, (count, run) in LOADS.items():
+            prompts = random_prompts(engine, [100] * count)
+            engine.generate(prompts[:64], greedy(2))  # Loads what admits a request.
             engine.flush_cache()
             with timing.stretch("adaptive"):
-                start, results = time.perf_counter(), []
-                for _ in range(2):
-                    results += engine.generate(prompts, greedy(384))
-                    engine.flush_cache()
-                seconds = time.perf_counter() - start
-            tokens = sum(len(result.token_ids) for result in results)
-            found[batch] = tokens / seconds, accept_length(results)
+                start = time.perf_counter()
+                found[load] = run(engine, prompts) / (time.perf_counter() - start)
     return found
 
 
@@ -55,12 +76,9 @@ def main() -> None:
     others = {"qwen3-8b-dspark": ("DSPARK", "qwen3-8b-dspark"), "n-grams": ("NGRAM", None)}
     for name, (algorithm, path) in others.items():
         other = engine.sibling(speculative_algorithm=algorithm, speculative_draft_model_path=path)
-        for batch, (speed, accepted) in throughputs(other).items():
-            print(
-                f"adaptive {name}, batch {batch}: {speed:.1f} tokens/s, "
-                f"{speed / plain[batch][0]:.1%} of plain decoding's {plain[batch][0]:.1f}; "
-                f"accept length {accepted:.2f}"
-            )
+        for load, speed in throughputs(other).items():
+            share = f"{speed / plain[load]:.1%} of plain decoding's {plain[load]:.1f}"
+            print(f"adaptive {name}, {load}: {speed:.1f} tokens/s, {share}")
 
 
 if __name__ == "__main__":
