@@ -24,7 +24,7 @@ from specjax.loading.drafters import update as drafter_update
 from specjax.loading.hub import locate
 from specjax.loading.placement import Loader
 from specjax.loading.unloaded import params_of
-from specjax.loading.update import Update, Weights, open_update
+from specjax.loading.update import Update, Updates, Weights
 from specjax.models.decoder import Decoder
 from specjax.options import EngineOptions
 from specjax.parallel.device_memory import device_bytes
@@ -83,6 +83,7 @@ class Residence:
         self.built_drafter = built_drafter  # From the options. Otherwise it is the user's own.
         self.has_cache = True
         self._options = options
+        self._openers = [Updates(model, options) for model in shared.models]
         self._tokenizer = tokenizer
         self._drafters_on_host: HostCopy | None = None
         # These three hold an update between its checks and its commit.
@@ -101,11 +102,11 @@ class Residence:
             return core.runner.workspace + cache
 
         taken = max(self.replicas.on_each(reserved))
-        for live in self.shared.live:
-            self._updates.append(update := open_update(weights, live.unloaded, self._options))
+        for live, updates in zip(self.shared.live, self._openers, strict=True):
+            self._updates.append(update := updates.open(weights))
             # The other half is for the buffers that fusing and quantizing need.
-            room = (free_bytes_per_device(live.unloaded.mesh, 1.0) - taken) // 2
-            self._checked.append(live.checked(update.loaders, room))
+            room = (free_bytes_per_device(live.model.mesh, 1.0) - taken) // 2
+            self._checked.append(live.checked(update, room))
         return zlib.crc32(np.asarray(self._checked[0]["norm.scale"]()).tobytes())
 
     def check_heads(self) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from specjax.errors import InputError
 from specjax.layers.attention import GQAConfig
 from specjax.loading import dummy, placement, weights
 from specjax.loading.capacity import check_fits
-from specjax.loading.formats.arrays import check_array, gathered, unshared
+from specjax.loading.formats.arrays import check_array, copied, gathered, has_shards_for
 from specjax.loading.formats.lazy_tensor import LazyTensor, listed
 from specjax.loading.mesh import blocks_of, check_divides
 from specjax.loading.model import new_decoder
@@ -33,7 +33,7 @@ def _is_packed(value: placement.Weight) -> bool:
 
 
 def is_quantized(model: Decoder) -> bool:
-    return any(_is_packed(param.get_value()) for param in params_of(model).values())
+    return any(map(_is_packed, values_of(model).values()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +64,11 @@ class _Transfer:
             return placement.placed(path, lambda _: self._cache_scales(unloaded), param, self.like)
         if _is_packed(value):
             stacked = NamedSharding(mesh, packed_spec(param.axes))
-            return _copy(value, stacked)
+            return jax.tree.map(lambda x: copied(jnp.asarray(x), stacked, x.dtype), value)
         sharding = sharding_of(mesh, param.axes)
         scheme = self.scheme if unloaded.takes(self.scheme) else None
-        if not scheme and _has_shards_for(value, placement.global_shape(param, mesh), sharding):
-            return _copy(
-                value if value.dtype == param.dtype else value.astype(param.dtype), sharding
-            )
+        if not scheme and has_shards_for(value, placement.global_shape(param, mesh), sharding):
+            return copied(value, sharding, param.dtype)
         whole = self._whole(path)
 
         def read(expert: int) -> placement.Weight:
@@ -112,30 +110,23 @@ class _Transfer:
         return stored.cache_scales()
 
 
-def _has_shards_for(value: Any, shape: tuple[int, ...], sharding: NamedSharding) -> bool:
-    if not isinstance(value, jax.Array) or value.shape != shape:
-        return False
-    return value.sharding.shard_shape(shape) == sharding.shard_shape(shape)
-
-
-def _copy(value: placement.Weight, sharding: NamedSharding) -> placement.Weight:
-    def moved(x: Any) -> jax.Array:
-        is_there = isinstance(x, jax.Array) and x.sharding == sharding
-        return x if is_there else jax.device_put(x, sharding)
-
-    return unshared(jax.tree.map(moved, value))
+def values_of(model: Decoder) -> dict[str, placement.Weight]:
+    return {path: param.get_value() for path, param in params_of(model).items()}
 
 
 def loaders(
-    source: Decoder, like: Decoder, quantization: str | None
+    source: Decoder,
+    values: Mapping[str, placement.Weight],
+    like: Decoder,
+    params: Iterable[UnloadedParam],
+    quantization: str | None,
 ) -> dict[str, placement.Loader]:
-    """As `weights.loaders`, for the unloaded model `like`. Every value is a copy.
+    """As `weights.loaders`, from the source's `values` to copies for the `params` of `like`.
 
     The scales of an FP8 cache are the source's, since its `logprobs` rounds by those. If it has
     none, they follow from its weights.
     """
-    values = {path: param.get_value() for path, param in params_of(source).items()}
-    unloaded = {x.path: x for x in unloaded_params(like)}
+    unloaded = {x.path: x for x in params}
     scales = {path for path in (*values, *unloaded) if path.endswith(".cache_scales")}
     if differing := (values.keys() ^ unloaded.keys()) - scales:
         raise InputError("weights", f"only one of the two models has {listed(differing)}")
@@ -171,7 +162,7 @@ def copy_model(source: Decoder, options: EngineOptions, mesh: Mesh) -> Decoder:
         mesh=mesh,
         dp_size=options.attention_dp_size,
     )
-    found = loaders(source, model, options.quantization)
+    found = loaders(source, values_of(source), model, unloaded_params(model), options.quantization)
     if not is_quantized(source):
         schemes = dummy.stored_schemes({}, options.quantization)
         check_fits(model, schemes, options.mem_fraction_static)

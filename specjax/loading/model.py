@@ -126,12 +126,16 @@ def settle_head(model: Decoder, tensors: Tensors) -> None:
         )
 
 
+def model_plan(model: Decoder) -> weights.Plan:
+    return weights.plan_of(model, decoder_names(model.config), model.config, {})
+
+
 def model_loaders(
-    model: Decoder, tensors: Tensors, quantization: str | None, where: str
+    model: Decoder, plan: weights.Plan, tensors: Tensors, quantization: str | None, where: str
 ) -> dict[str, placement.Loader]:
     """As `weights.loaders`, for a whole model that is still unloaded."""
     return weights.loaders(
-        model,
+        plan,
         tensors,
         decoder_names(model.config),
         config=model.config,
@@ -174,7 +178,8 @@ def build_model(
     tensors = open_model_tensors(folder, model.config)
     check_fits(model, dummy.stored_schemes(tensors, quantization), memory_fraction)
     settle_head(model, tensors)
-    weights.load_into(model, model_loaders(model, tensors, quantization, str(folder)))
+    found = model_loaders(model, model_plan(model), tensors, quantization, str(folder))
+    weights.load_into(model, found)
     return model
 
 

@@ -1,6 +1,7 @@
 """A parameter that is not loaded yet, and the checkpoint's tensors that make it up."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -30,11 +31,11 @@ class UnloadedParam:
     def is_experts(self) -> bool:
         return self.param.axes[0] == "experts"
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return jnp.issubdtype(self.param.dtype, jnp.floating)
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """The parameter's shape or, for stacked experts, the shape of one expert."""
         return self.param.shape[1:] if self.is_experts else self.param.shape

@@ -37,10 +37,11 @@ from specjax.progress import track
 # Older checkpoints store RoPE's frequencies, and only an FP8 cache has scales.
 _ALWAYS_SPARE = ("*rotary_emb.inv_freq", "*self_attn.[kv]_scale")
 
-type _Plan = list[tuple[UnloadedParam, dict[str, tuple[int, ...]]]]
+# Each weight that is still to load, with the names and shapes of its tensors.
+type Plan = list[tuple[UnloadedParam, dict[str, tuple[int, ...]]]]
 
 
-def _check(plan: _Plan, tensors: Tensors, spare: Sequence[str], where: str) -> None:
+def _check(plan: Plan, tensors: Tensors, spare: Sequence[str], where: str) -> None:
     wanted = {name for unloaded, parts in plan if not unloaded.is_cache_scales for name in parts}
     unused = {
         name
@@ -70,9 +71,9 @@ def _stays_quantized(unloaded: UnloadedParam, weight: Quantized, like: Decoder) 
     return unloaded.is_matmul_weight and (weight.group % 16 == 0 or weight.group >= weight.shape[1])
 
 
-def _plan(
+def plan_of(
     module: nnx.Module, names: Mapping[str, str], config: ModelConfig, rows: Mapping[str, int]
-) -> _Plan:
+) -> Plan:
     return [
         (unloaded, stored_shapes(unloaded, names[unloaded.path], config, rows.get(unloaded.path)))
         for unloaded in unloaded_params(module)
@@ -93,12 +94,12 @@ def check(
 
     Returns the weight that each tensor goes into.
     """
-    _check(plan := _plan(module, names, config, rows or {}), tensors, spare, where)
+    _check(plan := plan_of(module, names, config, rows or {}), tensors, spare, where)
     return {name: unloaded for unloaded, parts in plan for name in parts}
 
 
 def loaders(
-    module: nnx.Module,
+    plan: Plan,
     tensors: Tensors,
     names: Mapping[str, str],
     *,
@@ -106,28 +107,23 @@ def loaders(
     like: Decoder,
     where: str,
     spare: Sequence[str] = (),
-    rows: Mapping[str, int] | None = None,
     quantization: str | None = None,
 ) -> dict[str, placement.Loader]:
     """Checks every name and shape, and returns by path what will load each weight.
 
-    Weights that hold a value already, such as those shared with a target, are left alone. Any
-    matrix may come out quantized, unless its path contains "embedding", so pass it to the kernels
-    as `param.get_value()`.
+    Any matrix may come out quantized, unless its path contains "embedding", so pass it to the
+    kernels as `param.get_value()`.
 
     Args:
-        names: for each weight's dotted path in `module`, its tensor's name, as in
+        names: for each weight's dotted path, its tensor's name, as in
             `families.tensor_names`. Extra entries do no harm.
         config: gives the sizes that the mesh must divide, and the vocabulary's rows.
         like: the model whose mesh, kernels and type of activations to use.
         where: what an error about the tensors as a whole is to name.
         spare: glob patterns of tensors that may be left unused.
-        rows: by path, the rows stored, where they are other than `config.vocab_size`. The
-            weight's further rows are zero.
         quantization: one of `QUANTIZATIONS`. It must agree with a checkpoint that is
             quantized already.
     """
-    plan = _plan(module, names, config, rows or {})
     _check(plan, tensors, spare, where)
     scheme = still_to_apply(quantization, schemes_in(tensors))
     blocks: set[Block] = set()
@@ -165,6 +161,20 @@ def load_into(module: nnx.Module, found: Mapping[str, placement.Loader]) -> None
         params[path].set_value(load())
 
 
-def fill(module: nnx.Module, tensors: Tensors, names: Mapping[str, str], **settings: Any) -> None:
-    """Moves one weight at a time to the devices. The arguments are those of `loaders`."""
-    load_into(module, loaders(module, tensors, names, **settings))
+def fill(
+    module: nnx.Module,
+    tensors: Tensors,
+    names: Mapping[str, str],
+    *,
+    config: ModelConfig,
+    rows: Mapping[str, int] | None = None,
+    **settings: Any,
+) -> None:
+    """Moves one weight at a time to the devices. The other arguments are those of `loaders`.
+
+    Weights that hold a value already, such as those shared with a target, are left alone. `rows`
+    has by path the rows stored, where they are other than `config.vocab_size`. The weight's further
+    rows are zero.
+    """
+    plan = plan_of(module, names, config, rows or {})
+    load_into(module, loaders(plan, tensors, names, config=config, **settings))

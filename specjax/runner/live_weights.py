@@ -1,10 +1,13 @@
 """The weights of a model that engines run on: replacing them, and moving them to the host."""
 
+import collections
 import dataclasses
 import functools
+import itertools
 import operator
+import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,15 +17,20 @@ from flax import nnx
 
 from specjax.errors import InputError
 from specjax.loading.placement import Loader, Weight
-from specjax.loading.quantization.quantize import is_finite
 from specjax.loading.unloaded import params_of
+from specjax.loading.update import Update
 from specjax.models.decoder import Decoder
 from specjax.parallel.device_memory import device_bytes
 from specjax.runner.signature import Types, types_of
 
+_CHECKED_AT_ONCE = 12  # Arrays in one launch. More would take longer to compile.
+_LAYER = re.compile(r"^layers\.\d+")
+
 
 def _shards(array: jax.Array) -> list[jax.Array]:
     """Working on these needs no collective, and so no other host."""
+    if len(array.sharding.device_set) == 1:
+        return [array]
     return [shard.data for shard in array.addressable_shards]
 
 
@@ -104,8 +112,31 @@ class HostCopy:
             param.set_value(value)
 
 
-def _layout(types: Types) -> object:
-    return jax.tree.flatten(jax.tree.map(lambda x: (x.shape, x.dtype), types))
+def _layout(types: Types) -> Hashable:
+    arrays, structure = jax.tree.flatten(types)
+    return structure, *((x.shape, x.dtype) for x in arrays)
+
+
+@functools.partial(jax.jit, static_argnames="most")
+def _are_within(arrays: Sequence[jax.Array], most: float) -> jax.Array:
+    return jnp.stack([(jnp.abs(x.astype(jnp.float32)) <= most).all() for x in arrays])
+
+
+def _check_finite(arrays: Iterable[tuple[str, jax.Array, np.dtype]]) -> None:
+    """Each comes with its weight's path, and the type that it must be finite in."""
+    alike = collections.defaultdict[tuple[Any, ...], list[tuple[str, jax.Array]]](list)
+    for path, array, dtype in arrays:
+        for shard in _shards(array) if jnp.issubdtype(dtype, jnp.floating) else ():
+            alike[dtype, shard.shape, shard.dtype, shard.sharding].append((path, shard))
+    launched = []
+    for (dtype, *_), shards in alike.items():
+        most = float(jnp.finfo(dtype).max)
+        for batch in itertools.batched(shards, _CHECKED_AT_ONCE):
+            paths, values = zip(*batch, strict=True)
+            launched.append((paths, _are_within(values, most)))
+    for paths, flags in launched:
+        for path in itertools.compress(paths, ~np.asarray(flags)):
+            raise InputError(path, "holds NaN or infinity")
 
 
 def _form(value: Weight) -> str:
@@ -117,9 +148,10 @@ class LiveWeights:
 
     def __init__(self, model: Decoder) -> None:
         self.model = model
-        self._shape = model.config, model.dtype, model.kernels, model.mesh
         self._params = params_of(model)
         self._types = {path: types_of(x.get_value()) for path, x in self._params.items()}
+        self._layouts = {path: _layout(types) for path, types in self._types.items()}
+        self._dtypes = {path: getattr(x, "dtype", model.dtype) for path, x in self._types.items()}
         self._on_host: HostCopy | None = None
         self._nodes = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.Module | nnx.Param)]
         self._seal: _Seal | None = _Seal(model, self._nodes)
@@ -130,41 +162,50 @@ class LiveWeights:
         with self._seal_lock:
             return self._seal is None or self._seal.is_intact()
 
-    @functools.cached_property
-    def unloaded(self) -> Decoder:
-        return Decoder(*self._shape)
+    def checked(self, update: Update, room: int) -> dict[str, Loader]:
+        """Checks every weight, and returns what makes each.
 
-    def checked(self, loaders: Mapping[str, Loader], room: int) -> dict[str, Loader]:
-        """Makes and checks every weight. Those beyond `room` bytes will be made a second time."""
-        found: dict[str, Loader] = {}
-        for path, load in loaders.items():
-            self._check(path, value := load())
+        Of those with like sources on the device, one is made as a trial. All others are made, and
+        kept if they fit in `room` bytes.
+        """
+        each = update.sources.items()
+        _check_finite((path, x, self._dtypes[path]) for path, parts in each for x in parts)
+        found = dict(update.loaders)
+        tried = set()
+        for path, load in update.loaders.items():
+            if parts := update.sources.get(path):
+                forms = frozenset((x.shape, x.dtype, x.sharding) for x in parts)
+                kind = _LAYER.sub("", path), self._layouts[path], forms
+                if kind not in tried:
+                    tried.add(kind)
+                    self._check_layout(path, jax.block_until_ready(load()))
+                continue
+            self._check_layout(path, value := load())
+            if isinstance(value, jax.Array):
+                _check_finite([(path, value, value.dtype)])
             if (size := device_bytes(value)) <= room:
                 room -= size
                 found[path] = functools.partial(lambda kept: kept, value)
-            else:
-                found[path] = load
             del value
         return found
 
-    def _check(self, path: str, value: Weight) -> None:
+    def _check_layout(self, path: str, value: Weight) -> None:
         held = self._types[path]
-        if _layout(value) != _layout(held):
+        if _layout(value) != self._layouts[path]:
             forms = _form(value), _form(held)
             problem = "is {}, and the engine's is {}".format(*forms)
             problem = "is quantized in another way" if forms[0] == forms[1] else problem
             advice = "an engine quantizes updates if it is started on unquantized weights"
             raise InputError(path, f"{problem}; {advice} with `quantization`")
-        if isinstance(value, jax.Array) and not all(map(is_finite, _shards(value))):
-            raise InputError(path, "holds NaN or infinity")
 
     def replace(self, loaders: dict[str, Loader]) -> None:
         """Each old weight is freed before its successor is made. It empties `loaders`."""
         self._unseal()
         self._on_host = None
         for path, param in self._params.items():
-            param.set_value(self._types[path])
-            param.set_value(jax.block_until_ready(loaders.pop(path)()))
+            param.set_raw_value(self._types[path])
+            param.set_raw_value(loaders.pop(path)())
+        jax.block_until_ready([param.get_raw_value() for param in self._params.values()])
         self._seal = _Seal(self.model, self._nodes)
 
     def to_host(self) -> None:

@@ -117,6 +117,12 @@ def _deleted(array):
     return array
 
 
+def _on_device_with(tensors, value):
+    """In the second layer, whose weights have the forms of the first's."""
+    arrays = {name: jnp.asarray(x, jnp.float32) for name, x in tensors.items()}
+    return arrays | {DOWN: arrays[DOWN].at[-1, -1].set(value)}
+
+
 BAD = {
     f"missing tensors: {DOWN}": lambda x: _without(x, DOWN),
     "unused tensors: adapter": lambda x: x | {"adapter": x[DOWN]},
@@ -125,6 +131,8 @@ BAD = {
     f"{DOWN}: must be a JAX or NumPy array": lambda x: x | {DOWN: x[DOWN].tolist()},
     f"{DOWN}: has been deleted": lambda x: x | {DOWN: _deleted(x[DOWN])},
     "norm.scale: holds NaN": lambda x: x | {"model.norm.weight": x["model.norm.weight"] * np.nan},
+    "layers.1.mlp.down: holds NaN or infinity": lambda x: _on_device_with(x, np.nan),
+    "layers.1.mlp.down: holds NaN": lambda x: _on_device_with(x, np.finfo(np.float32).max),
     "weights: must be a model, a folder or a mapping": lambda x: list(x.values()),
     "weights: belong to another architecture": lambda _: load_model(FIXTURES / "qwen2"),
     "weights: .* is not a folder with a config.json": lambda _: FIXTURES,

@@ -11,7 +11,7 @@ from specjax import EngineOptions, InputError, load_model
 from specjax.loading import weights
 from specjax.loading.drafters.update import with_new_head, with_weights
 from specjax.loading.formats.tensors import _open_safetensors
-from specjax.loading.update import open_update
+from specjax.loading.update import Updates
 from specjax.models.decoder import Decoder
 from tests.support.drafting import TARGET, drafter_for, target
 from tests.support.engines import FIXTURES, TINY
@@ -31,7 +31,7 @@ SETUPS = [
 
 def loaded_like(model, source, quantization=None):
     empty = Decoder(model.config, model.dtype, model.kernels, model.mesh)
-    update = open_update(source, empty, EngineOptions("", quantization=quantization))
+    update = Updates(model, EngineOptions("", quantization=quantization)).open(source)
     weights.load_into(empty, update.loaders)
     return empty
 
@@ -65,6 +65,13 @@ def test_a_model_loses_the_padding_and_the_copied_heads_of_its_own_mesh():
     assert source.layers[0].attention.qkv.shape != expected.layers[0].attention.qkv.shape
     assert source.embedding.shape != expected.embedding.shape
     assert_same_weights(loaded_like(expected, source), expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3"])
+def test_arrays_on_the_models_own_device_load_as_their_folder_does(name):
+    expected = load_model(FIXTURES / name)
+    arrays = jax.tree.map(jnp.asarray, tensors_in(FIXTURES / name))
+    assert_same_weights(loaded_like(expected, arrays), expected)
 
 
 def test_arrays_may_be_changed_or_donated_afterwards():
@@ -117,11 +124,10 @@ def test_a_drafters_network_is_copied_and_still_borrows_from_the_target():
 
 def test_an_mtp_head_stays_if_the_trainer_has_dropped_it(tmp_path):
     drafter, model = drafter_for("mimo", speculative_eagle_topk=1), target()
-    empty = Decoder(model.config, model.dtype, model.kernels, model.mesh)
     whole = tensors_in(trained(TARGET, tmp_path))
     headless = {name: x for name, x in whole.items() if "mtp" not in name}
     new, kept = (
-        with_new_head(drafter, open_update(x, empty, EngineOptions("")).tensors, model)
+        with_new_head(drafter, Updates(model, EngineOptions("")).open(x).tensors, model)
         for x in (whole, headless)
     )
     assert kept is drafter

@@ -81,12 +81,30 @@ def open_arrays(arrays: Mapping[str, Any], device: jax.Device | None) -> Tensors
     return tensors
 
 
+def is_on_device(array: object) -> bool:
+    return isinstance(array, jax.Array) and array.sharding.memory_kind == "device"
+
+
 @functools.cache
-def _copier(sharding: jax.sharding.Sharding) -> Callable[[jax.Array], jax.Array]:
+def _copier(sharding: jax.sharding.Sharding, dtype: np.dtype) -> Callable[[jax.Array], jax.Array]:
     """A launch takes the host a fraction of the time that `device_put` does."""
-    return jax.jit(jnp.copy, out_shardings=sharding)
+    return jax.jit(lambda array: jnp.copy(array).astype(dtype), out_shardings=sharding)
+
+
+def has_shards_for(array: Any, shape: tuple[int, ...], sharding: jax.sharding.Sharding) -> bool:
+    if not isinstance(array, jax.Array) or array.shape != shape or not array.is_fully_addressable:
+        return False
+    return array.sharding.shard_shape(shape) == sharding.shard_shape(shape)
+
+
+def copied(array: jax.Array, sharding: jax.sharding.Sharding, dtype: np.dtype) -> jax.Array:
+    """It shares no memory with `array`, which its owner may donate or change."""
+    own = array.sharding
+    if own == sharding or (len(own.device_set) == 1 and own.is_equivalent_to(sharding, array.ndim)):
+        return _copier(sharding, dtype)(array)
+    # Waiting keeps the transfers of many weights from piling up.
+    return jax.block_until_ready(_copier(sharding, dtype)(jax.device_put(array, sharding)))
 
 
 def unshared[T](tree: T) -> T:
-    """Copies JAX arrays, which may share memory with ones that their owner donates or changes."""
-    return jax.tree.map(lambda x: _copier(x.sharding)(x), tree)
+    return jax.tree.map(lambda x: copied(x, x.sharding, x.dtype), tree)

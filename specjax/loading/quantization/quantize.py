@@ -196,11 +196,11 @@ def can_quantize(shape: tuple[int, ...], scheme: str) -> bool:
     return len(shape) == 2 and (stored_as(scheme) == "fp8" or shape[1] % 2 == 0)
 
 
-is_finite = jax.jit(lambda matrix: jnp.isfinite(matrix).all())
+_is_finite = jax.jit(lambda matrix: jnp.isfinite(matrix).all())
 
 
 def quantize_checked(name: str, matrix: jax.Array, scheme: str) -> Quantized:
-    if not is_finite(matrix):
+    if not _is_finite(matrix):
         raise InputError(name, "holds NaN or infinity, so it can't be quantized")
     return quantize(matrix, scheme)
 
