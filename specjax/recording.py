@@ -41,7 +41,7 @@ def _manifest(engine: Engine) -> dict[str, Any]:
     """Only the vocabulary: answers from other weights are still worth training on."""
     tokenizer = engine.tokenizer
     vocabulary = sorted(tokenizer.vocabulary.items()) if tokenizer else None
-    return {"format": 1, "vocabulary": digest(vocabulary or engine.model.config.vocab_size)}
+    return {"format": 1, "vocabulary": digest(vocabulary or engine.info.config.vocab_size)}
 
 
 def is_recording(folder: Path) -> bool:

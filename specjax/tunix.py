@@ -167,11 +167,10 @@ class SpecjaxRollout(BaseRollout):
             logprobs_mode="processed",
         )
 
-    def _seeds(self, seed: int | jax.Array | None, count: int) -> list[int]:
+    def _seeds(self, seed: Any, count: int) -> list[int]:
         """Tunix passes the same seed at every step, so each call mixes in its own number."""
-        if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
-            seed = jax.random.key_data(seed)
-        entropy = None if seed is None else [next(self._calls), *np.ravel(seed).tolist()]
+        number = SamplingParams(seed=seed).seed  # It reads keys and scalar arrays.
+        entropy = None if number is None else [next(self._calls), number]
         return np.random.default_rng(entropy).integers(2**63, size=count).tolist()
 
 

@@ -5,12 +5,10 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import specjax
 from specjax import Engine, InputError
 from specjax.engine.control import UPDATE_MODES
 from specjax.errors import check_choice
 from specjax.flags import flag
-from specjax.loading.fingerprint import fingerprint
 from specjax_serving.errors import ForbiddenError
 
 logger = logging.getLogger(__name__)
@@ -19,13 +17,10 @@ logger = logging.getLogger(__name__)
 class Control:
     """Changes run one at a time, and one that has begun ends even if its client leaves."""
 
-    def __init__(self, engine: Engine, enabled: bool, sampling_defaults: object) -> None:
+    def __init__(self, engine: Engine, enabled: bool) -> None:
         self._engine = engine
         self._enabled = enabled
-        self._settings = specjax.__version__, engine.context_length, sampling_defaults
         self._thread = ThreadPoolExecutor(1, "specjax-control")
-        self.model_path = engine.options.model_path
-        self.fingerprint = fingerprint(engine.model, engine.tokenizer, self._settings)
 
     def check_enabled(self) -> None:
         if not self._enabled:
@@ -50,8 +45,6 @@ class Control:
                 if pauses:
                     engine.resume()
                 raise
-            self.model_path = path
-            self.fingerprint = fingerprint(engine.model, engine.tokenizer, self._settings)
             logger.info("The weights are now version %a, from %a.", new, path)
             return new
 

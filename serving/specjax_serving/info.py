@@ -12,11 +12,11 @@ def model_info(service: Service) -> dict[str, Any]:
     tool_format = engine.tokenizer and engine.tokenizer.tool_format
     return {
         "name": service.name,
-        "model_path": service.control.model_path,
-        "dtype": engine.model.dtype.name,
-        "vocab_size": engine.model.config.vocab_size,
+        "model_path": engine.model_path,
+        "dtype": engine.info.dtype,
+        "vocab_size": engine.info.config.vocab_size,
         "context_length": engine.context_length,
-        "eos_token_ids": list(engine.model.config.eos_token_ids),
+        "eos_token_ids": list(engine.info.config.eos_token_ids),
         "has_tokenizer": engine.tokenizer is not None,
         "has_chat_template": bool(engine.tokenizer and engine.tokenizer.chat_template),
         "tool_call_parser": tool_format.name if tool_format else "",
@@ -31,10 +31,10 @@ async def server_info(service: Service) -> dict[str, Any]:
     stats = await service.stats()
     return {
         "version": specjax.__version__,
-        "device": engine.model.device.device_kind,
-        "kernels": engine.model.kernels.name,
-        "drafter": type(engine.drafter).__name__,
-        "draft_nodes": engine.drafter.num_nodes,
+        "device": engine.info.device_kind,
+        "kernels": engine.info.kernels,
+        "drafter": engine.info.drafter,
+        "draft_nodes": engine.info.draft_nodes,
         "max_running_requests": engine.max_running_requests,
         "max_total_tokens": engine.pool_tokens * engine.options.attention_dp_size,
         "running_requests": stats.running,

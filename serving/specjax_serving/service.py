@@ -11,10 +11,20 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
-from specjax import ChatRequest, Delta, Engine, EngineError, InputError, Result, SamplingParams
+from specjax import (
+    ChatRequest,
+    Delta,
+    Engine,
+    EngineError,
+    InputError,
+    Result,
+    SamplingParams,
+    __version__,
+)
 from specjax.engine.inputs import PromptCheck
 from specjax.engine.stats import Stats
 from specjax.engine.streams import AsyncStream
+from specjax.loading.fingerprint import digest
 from specjax.recording import AnswerRecorder
 from specjax.text.prompts import each_prompt, token_ids
 from specjax.text.tools.use import read_tools
@@ -145,7 +155,8 @@ class Service:
         self.stats_at_flush = self.metrics.stats
         self.started = time.time()
         self.sampling_defaults = sampling_defaults(engine, options)
-        self.control = Control(engine, options.enable_weight_updates, dict(self.sampling_defaults))
+        self.control = Control(engine, options.enable_weight_updates)
+        _ = engine.fingerprint  # The first read takes long, so no request is left to make it.
         self.workers = Workers()
         self.fault: str | None = None
         self.draining = False
@@ -157,7 +168,8 @@ class Service:
 
     @property
     def fingerprint(self) -> str | None:
-        return self.control.fingerprint
+        settings = __version__, self.engine.context_length, dict(self.sampling_defaults)
+        return self.engine.fingerprint and digest([self.engine.fingerprint, settings])
 
     @property
     def problem(self) -> str | None:

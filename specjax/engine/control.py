@@ -13,6 +13,7 @@ from specjax.engine.residence import Residence
 from specjax.errors import EngineError, InputError, check_bool, check_choice
 from specjax.loading.drafters.update import DrafterWeights
 from specjax.loading.update import Weights
+from specjax.parallel.sharding import outside_callers_mesh
 from specjax.runner.channel import Channel
 
 UPDATE_MODES = "finish", "continue", "abort"  # What the running requests do.
@@ -55,6 +56,15 @@ class Control:
             self._check_resident()
             yield
 
+    def fingerprint(self) -> str | None:
+        """Only the first call computes it, and can wait for a change."""
+        if not self._shared.is_fingerprinted:
+            with self._shared.lock, outside_callers_mesh():
+                self._shared.check_on_devices()
+                self._shared.check_intact()
+                self._residence.take_fingerprint()
+        return self._shared.fingerprint
+
     def update_weights(self, weights: Weights, version: str | None, running: str) -> str:
         running = check_choice("running", running, UPDATE_MODES)
         if version is not None and not (
@@ -75,8 +85,9 @@ class Control:
                 _on_cores(users, lambda core: core.abort_all(parked=False))
             version = version or str(shared.updates + 1)
             _on_cores(users, lambda core: core.hold("weights"))
+            path = weights if isinstance(weights, str) else ""
             try:
-                self._everywhere(residence.commit_update, version)
+                self._everywhere(residence.commit_update, version, path)
             except BaseException:
                 shared.absence = _TORN
                 raise
@@ -148,7 +159,7 @@ class Control:
 
     @contextlib.contextmanager
     def _held(self, with_siblings: bool = False) -> Iterator[list[Residence]]:
-        with self._shared.lock, contextlib.ExitStack() as lifts:
+        with self._shared.lock, outside_callers_mesh(), contextlib.ExitStack() as lifts:
             siblings = self._shared.open_users if with_siblings else []
             users = list(dict.fromkeys([self._residence, *siblings]))
             for user in users:

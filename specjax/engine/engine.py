@@ -26,8 +26,10 @@ from specjax.loading.drafters.build import build_drafter
 from specjax.loading.drafters.update import DrafterWeights, moved_to
 from specjax.loading.update import Weights
 from specjax.lookup.history import History
+from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.options import EngineOptions
+from specjax.parallel.sharding import outside_callers_mesh
 from specjax.runner.channel import Channel
 from specjax.runner.compile.executable_cache import in_place_of_jaxs_cache
 from specjax.runner.model_runner import ModelRunner
@@ -61,6 +63,23 @@ _BAKED_INTO_THE_MODEL = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class EngineInfo:
+    """What an engine runs. No update changes it."""
+
+    config: ModelConfig
+    dtype: str
+    device_kind: str
+    kernels: str
+    drafter: str  # Its class's name.
+    draft_nodes: int
+
+    @classmethod
+    def of(cls, model: Decoder, drafter: Drafter) -> Self:
+        arithmetic = model.dtype.name, model.device.device_kind, model.kernels.name
+        return cls(model.config, *arithmetic, type(drafter).__name__, drafter.num_nodes)
+
+
 class Engine:
     """Generates text from one model, for any number of callers on any threads.
 
@@ -69,6 +88,7 @@ class Engine:
     `drafter` takes the place of `speculative_algorithm`.
     """
 
+    @outside_callers_mesh()
     def __init__(
         self,
         model_path: str | os.PathLike[str] | Decoder,
@@ -103,8 +123,10 @@ class Engine:
             tokenizer.tool_call_parser = settings.tool_call_parser
         if channel:
             check_followers(channel, models[0])
-        self._start(settings, SharedWeights(models), tokenizer, drafter, channel)
+        path = "" if isinstance(model_path, Decoder) else settings.model_path
+        self._start(settings, SharedWeights(models, path), tokenizer, drafter, channel)
 
+    @outside_callers_mesh()
     def sibling(self, *, drafter: Drafter | None = None, **changes: Any) -> "Engine":
         """Another engine on the same weights, with a cache of its own and some options changed."""
         for name in changes.keys() & _BAKED_INTO_THE_MODEL:
@@ -149,6 +171,7 @@ class Engine:
             core.references.history = history
         self.options = options
         self.tokenizer = tokenizer
+        self.info = EngineInfo.of(models[0], drafters[0])
         layout = min((core.runner.layout for core in cores), key=lambda x: x.pages)
         self.context_length = layout.context_length
         self.max_running_requests = layout.slots
@@ -164,6 +187,7 @@ class Engine:
     @property
     def model(self) -> Decoder:
         """The engine's own weights, to read. Only `update_weights` may change them."""
+        self._residence.shared.is_exposed = True
         return self._residence.shared.models[0]
 
     @model.setter
@@ -172,6 +196,7 @@ class Engine:
 
     @property
     def drafter(self) -> Drafter:
+        self._residence.shared.is_exposed = True  # It may borrow the model's weights.
         return self._residence.drafters[0]
 
     @drafter.setter
@@ -181,6 +206,16 @@ class Engine:
     @property
     def weight_version(self) -> str:
         return self._residence.shared.version
+
+    @property
+    def model_path(self) -> str:
+        """Where the present weights were read from, or "" if they came from memory."""
+        return self._residence.shared.path
+
+    @property
+    def fingerprint(self) -> str | None:
+        """A digest of what decides the output. Once it has been read, each update renews it."""
+        return self._control.fingerprint()
 
     @functools.cached_property
     def sampling_defaults(self) -> Mapping[str, float]:
@@ -316,7 +351,7 @@ class Engine:
         """Callers exhaust this before submitting any request, so one bad prompt starts none."""
         self._control.check_ready()
         rules = self.context_length, self.pool_tokens, history_needs_key
-        preparation = Preparation(self.model.config, self.tokenizer, self._grammars, *rules)
+        preparation = Preparation(self.info.config, self.tokenizer, self._grammars, *rules)
         for sample in preparation.samples(prompts, params, variables, check):
             if not self._close.alive:
                 raise EngineError("the engine is closed")

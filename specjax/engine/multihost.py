@@ -111,7 +111,7 @@ def follow(model_path: str | os.PathLike[str], **options: Any) -> None:
     # From here on the nodes run collectives, so all must make the same calls in the same order.
     drafter = build_drafter(settings, model, tokenizer)
     core = new_core(settings, model, drafter, adapts=True)
-    shared = SharedWeights([model])
+    shared = SharedWeights([model], settings.model_path)
     residence = Residence(shared, settings, tokenizer, [drafter], Replicas([core]), True)
     del drafter  # An update may replace it.
     logger.info("Node %d is following node 0, with that node's options.", own.node_rank)

@@ -21,6 +21,7 @@ from specjax.engine.replicas import Replicas
 from specjax.errors import EngineError, InputError
 from specjax.loading.capacity import free_bytes_per_device
 from specjax.loading.drafters import update as drafter_update
+from specjax.loading.fingerprint import fingerprint
 from specjax.loading.hub import locate
 from specjax.loading.placement import Loader
 from specjax.loading.unloaded import params_of
@@ -35,11 +36,15 @@ from specjax.text.tokenizer import Tokenizer
 class SharedWeights:
     """Each replica's model, which an engine shares with its siblings."""
 
-    def __init__(self, models: Sequence[Decoder]) -> None:
+    def __init__(self, models: Sequence[Decoder], path: str) -> None:
         self.models = models
         self.live = [LiveWeights(model) for model in models]
         self.version = "0"
+        self.path = path  # Empty if they came from memory.
         self.updates = 0
+        self.is_exposed = False  # Until other code has had the models, none can have changed them.
+        self.is_fingerprinted = False  # Once it is, each update renews the fingerprint.
+        self.fingerprint: str | None = None
         self.absence: str | None = None  # Why no step can run on them, if none can.
         self.lock = threading.RLock()  # Held through every change.
         self.users = weakref.WeakSet[Residence]()
@@ -49,7 +54,7 @@ class SharedWeights:
         return [user for user in self.users if user.replicas.is_open]
 
     def check_intact(self) -> None:
-        if not all(live.is_intact() for live in self.live):
+        if self.is_exposed and not all(live.is_intact() for live in self.live):
             advice = "train a copy, and hand it to engine.update_weights"
             raise InputError("model", f"engine.model was changed in place or donated; {advice}")
 
@@ -91,6 +96,7 @@ class Residence:
         self._checked: list[dict[str, Loader]] = []
         self._next_drafters: Sequence[Drafter] | None = None
         shared.users.add(self)
+        shared.is_exposed |= options.names_own_drafter or not built_drafter
         self._set_version()
 
     def check_update(self, weights: Weights) -> int:
@@ -119,7 +125,7 @@ class Residence:
                     for drafter, update, model in each
                 ]
 
-    def commit_update(self, version: str) -> None:
+    def commit_update(self, version: str, path: str) -> None:
         users = self.shared.open_users
         for user in users:
             user.replicas.on_each(EngineCore.drop_cache)
@@ -127,9 +133,16 @@ class Residence:
         for live, loaders in zip(self.shared.live, self._checked, strict=True):
             live.replace(loaders)
         self.shared.version = version
+        self.shared.path = path
+        if self.shared.is_fingerprinted:
+            self.take_fingerprint()
         for user in users:
             user._set_version()
             user.commit_drafter()
+
+    def take_fingerprint(self) -> None:
+        self.shared.fingerprint = fingerprint(self.shared.models[0], self._tokenizer)
+        self.shared.is_fingerprinted = True
 
     def forget_update(self) -> None:
         self._updates, self._checked = [], []

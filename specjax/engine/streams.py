@@ -45,7 +45,7 @@ class _Requests:
         self, owner: object, replicas: Replicas, prepared: Prepared, send: Callable[[_Event], None]
     ) -> None:
         self._owner = owner  # An engine closes once nothing refers to it.
-        self._assigned = reqs = [replicas.assign(EngineRequest(*parts, send)) for parts in prepared]
+        self._assigned = reqs = replicas.assign([EngineRequest(*parts, send) for parts in prepared])
         self._open = len(reqs)
         self.prompts = [sample.request.tokens for sample in prepared]  # As token ids, by index.
 

@@ -31,7 +31,7 @@ from specjax.loading.tokenizer import read_tokenizer
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.options import DEFAULT_PAGE_SIZE, DTYPES, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS
-from specjax.parallel.sharding import device_of, single_device_mesh, weight
+from specjax.parallel.sharding import device_of, outside_callers_mesh, single_device_mesh, weight
 from specjax.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -183,6 +183,7 @@ def build_model(
     return model
 
 
+@outside_callers_mesh()
 def load_model(
     model_path: str | os.PathLike[str],
     *,

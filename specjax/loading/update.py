@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from flax import nnx
 
 from specjax.errors import InputError
 from specjax.files import parse_object
@@ -105,6 +106,8 @@ class Updates:
         """Checks names, shapes and the architecture."""
         if isinstance(weights, Decoder):
             return self._from_model(weights)
+        if isinstance(weights, nnx.State):
+            raise InputError("weights", "are an NNX state; pass nnx.merge(graphdef, state)")
         if isinstance(weights, Mapping):
             return self._from_mapping(dict(weights))
         if isinstance(weights, str | os.PathLike):

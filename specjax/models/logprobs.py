@@ -42,6 +42,8 @@ def checked_logprobs(
     model: "Decoder", tokens: ArrayLike, mask: ArrayLike | None, temperature: ArrayLike
 ) -> jax.Array:
     """Checks all shapes, and those values that aren't traced."""
+    if isinstance(model.embedding.get_value(), jax.ShapeDtypeStruct):
+        raise InputError("model", "has no weights, as an engine's has none until resume_memory")
     tokens = _array("tokens", tokens)
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         given = f"{tokens.dtype} {list(tokens.shape)}"

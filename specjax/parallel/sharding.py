@@ -1,7 +1,8 @@
 """Each weight names its logical axes, and one table maps those to the mesh's axes."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +42,14 @@ def mesh_of(devices: Sequence[Any], expert_ranks: int = 1) -> Mesh:
 
 def single_device_mesh() -> Mesh:
     return mesh_of(jax.local_devices()[:1])
+
+
+@contextlib.contextmanager
+def outside_callers_mesh() -> Iterator[None]:
+    """Under a trainer's `jax.set_mesh`, JAX would refuse to compute on any other devices."""
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    with jax.set_mesh(None) if is_set else contextlib.nullcontext():
+        yield
 
 
 def device_of(mesh: Mesh) -> Any:

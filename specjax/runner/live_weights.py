@@ -21,6 +21,7 @@ from specjax.loading.unloaded import params_of
 from specjax.loading.update import Update
 from specjax.models.decoder import Decoder
 from specjax.parallel.device_memory import device_bytes
+from specjax.parallel.sharding import outside_callers_mesh
 from specjax.runner.signature import Types, types_of
 
 _CHECKED_AT_ONCE = 12  # Arrays in one launch. More would take longer to compile.
@@ -35,7 +36,7 @@ def _shards(array: jax.Array) -> list[jax.Array]:
 
 
 class _Seal:
-    """Notices, in microseconds, when a model's modules or values are no longer the same objects."""
+    """Notices when a model's modules or values are no longer the same objects."""
 
     def __init__(self, model: Decoder, nodes: Sequence[object]) -> None:
         self._model = model
@@ -53,8 +54,9 @@ class _Seal:
             return True
         # `nnx.jit` gives its arguments new arrays, even if it only reads them.
         arrays, structure = jax.tree.flatten(self._model)
-        if self._structure != structure or not all(map(_equal, arrays, self._arrays)):
-            return False
+        with outside_callers_mesh():
+            if self._structure != structure or not all(map(_equal, arrays, self._arrays)):
+                return False
         self.restore()
         return True
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import gc
 import weakref
 
@@ -93,6 +94,26 @@ def test_an_updated_engine_equals_a_fresh_one_and_compiles_nothing(live, fresh, 
     assert names == []
 
 
+def test_a_trainers_mesh_does_not_reach_the_engine(fresh, old, new_folder):
+    mesh = jax.make_mesh((2,), ("fsdp",), devices=jax.devices()[-2:])
+    with jax.set_mesh(mesh), tiny_engine(**EXACT) as engine, engine.sibling() as sibling:
+        engine.update_weights(jax.device_put(tensors_in(new_folder), jax.P("fsdp")))
+        assert outputs(sibling) == outputs(fresh)
+        assert engine.fingerprint == fresh.fingerprint
+        engine.update_weights(load_model(TINY))
+        assert outputs(engine) == old
+        assert jax.sharding.get_mesh() == mesh
+
+
+def test_the_path_and_the_fingerprint_follow_the_weights(live, fresh, new_folder):
+    first = live.model_path, live.fingerprint
+    live.update_weights(new_folder)
+    assert (live.model_path, live.fingerprint) == (str(new_folder), fresh.fingerprint) != first
+    live.update_weights(tensors_in(TINY))
+    live.release_memory()
+    assert [first, (live.model_path, live.fingerprint)] == [(str(TINY), first[1]), ("", first[1])]
+
+
 def test_old_weights_are_freed_one_at_a_time_where_memory_is_short(live, new_folder, monkeypatch):
     monkeypatch.setattr(residence, "free_bytes_per_device", lambda *_: 0)
     before = [weakref.ref(x) for x in jax.tree.leaves(live.model)]
@@ -133,6 +154,7 @@ BAD = {
     "norm.scale: holds NaN": lambda x: x | {"model.norm.weight": x["model.norm.weight"] * np.nan},
     "layers.1.mlp.down: holds NaN or infinity": lambda x: _on_device_with(x, np.nan),
     "layers.1.mlp.down: holds NaN": lambda x: _on_device_with(x, np.finfo(np.float32).max),
+    r"NNX state; pass nnx\.merge": lambda _: nnx.state(load_model(TINY)),
     "weights: must be a model, a folder or a mapping": lambda x: list(x.values()),
     "weights: belong to another architecture": lambda _: load_model(FIXTURES / "qwen2"),
     "weights: .* is not a folder with a config.json": lambda _: FIXTURES,
@@ -349,6 +371,10 @@ def test_released_memory_is_freed_and_comes_back(live, old):
     live.resume()
     with pytest.raises(EngineError, match="weights are released"):
         outputs(live)
+    update = functools.partial(live.update_weights, running="continue")
+    for use in (update, lambda model: model.logprobs([[1, 2]])):
+        with pytest.raises(InputError, match="none until resume_memory"):
+            use(live.model)
     live.resume_memory(cache=False)
     with pytest.raises(EngineError, match="KV cache is released"):
         outputs(live)

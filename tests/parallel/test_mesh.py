@@ -1,5 +1,7 @@
 """Tensor and expert parallelism, on eight virtual devices."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -164,6 +166,16 @@ def test_replicas_share_out_requests_and_give_one_answer():
         assert engine._replicas._open == [0, 0]
     with pytest.raises(InputError, match="dp_size: needs 12 devices, and there are 8"):
         Engine(TINY, tp_size=4, dp_size=3)
+
+
+@pytest.mark.parametrize(("prompts", "replicas"), [(4, [1, 1, 1, 1]), (3, [1, 1, 2]), (1, [2])])
+def test_a_prompts_samples_stay_on_one_replica_unless_another_would_idle(prompts, replicas):
+    with tiny_engine(dp_size=2) as engine:
+        engine.pause()
+        stream = engine.stream([random_prompt(i, 20) for i in range(prompts)], SamplingParams(n=4))
+        groups = itertools.batched((thread for thread, _ in stream._assigned), 4)
+        assert [len(set(group)) for group in groups] == replicas
+        assert engine._replicas._open == [2 * prompts] * 2
 
 
 def test_a_drafter_that_does_not_divide_is_named_before_any_read(monkeypatch):

@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from specjax import InputError
+from specjax.runner.live_weights import LiveWeights
 from specjax_serving.client import AsyncClient, Client, SamplingParams
 from specjax_serving.options import ServerOptions
 from tests.serving.support import eventually, grpc_error, http, running
@@ -91,6 +92,21 @@ def test_sglangs_sequence_of_a_training_step(trainable, new):
     assert after["fingerprint"] != before["fingerprint"]
     assert call("/update_weights_from_disk", {"model_path": str(TINY)})[1]["weight_version"] == "2"
     assert call("/model_info")[1]["fingerprint"] == before["fingerprint"]
+
+
+def test_the_server_follows_an_update_that_its_own_process_makes(trainable, new):
+    call = functools.partial(http, trainable.http_address, headers=KEY)
+    before = call("/model_info")[1]
+    trainable.service.engine.update_weights(new[0])
+    after = call("/model_info")[1]
+    assert after["model_path"] == new[0]
+    assert after["fingerprint"] != before["fingerprint"]
+
+
+def test_no_request_walks_the_weights_of_a_model_that_nobody_was_given(trainable, monkeypatch):
+    monkeypatch.setattr(LiveWeights, "is_intact", lambda _: False)
+    for path, body in (("/model_info", None), ("/server_info", None), ("/generate", REQUEST)):
+        assert http(trainable.http_address, path, body, headers=KEY)[0] == 200
 
 
 def test_refusals_aborts_and_keeping_the_pause(trainable, new, tmp_path):

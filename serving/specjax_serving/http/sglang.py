@@ -197,7 +197,7 @@ async def flush_cache(request: web.Request) -> web.Response:
 def _paths(service: Service) -> Json:
     options = service.engine.options
     return {
-        "model_path": service.control.model_path,
+        "model_path": service.engine.model_path,
         "tokenizer_path": options.tokenizer_path or options.model_path,
         "served_model_name": service.name,
     }

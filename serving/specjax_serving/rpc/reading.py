@@ -25,4 +25,4 @@ def sampling_params(service: Service, given: Mapping[str, Any]) -> SamplingParam
 
 def prompt_ids(service: Service, ids: Sequence[int]) -> list[int]:
     """Copies the ids only if the context has room for them."""
-    return checked_prompt(ids, service.engine.model.config, service.engine.context_length)
+    return checked_prompt(ids, service.engine.info.config, service.engine.context_length)

@@ -25,6 +25,8 @@ def _span(stack: jax.Array, index: int, first: int, shape: tuple[int, ...]) -> j
 def check_array(name: str, array: object) -> None:
     if isinstance(array, jax.core.Tracer):
         raise InputError(name, "is being traced; hand weights over outside jit and grad")
+    if isinstance(array, jax.ShapeDtypeStruct):
+        raise InputError(name, "has no values, as an engine's have none until resume_memory")
     if not isinstance(array, jax.Array | np.ndarray | np.generic):
         raise InputError(name, f"must be a JAX or NumPy array, not {type(array).__name__}")
     if isinstance(array, jax.Array) and array.is_deleted():
