@@ -18,6 +18,7 @@ from specjax.engine.engine import Engine
 from specjax.engine.outputs import Result
 from specjax.errors import EngineError, InputError
 from specjax.models.decoder import Decoder
+from specjax.parallel.sharding import outside_callers_mesh
 from specjax.sampling.params import SamplingParams
 
 type Export = Callable[[Any], Mapping[str, jax.Array]]
@@ -110,7 +111,8 @@ class SpecjaxRollout(BaseRollout):
     ) -> jax.Array:
         """The completions' logprobs at the training temperature, and 0 for padding."""
         tokens = np.concatenate([prompt_tokens, completion_tokens], axis=1)
-        found = _logprobs(self.engine.model, tokens, tokens != self.pad_id(), self._temperature)
+        with outside_callers_mesh():
+            found = _logprobs(self.engine.model, tokens, tokens != self.pad_id(), self._temperature)
         # Uncommitted, since the trainer's mesh may have other devices than the engine's.
         return jnp.asarray(np.asarray(found)[:, prompt_tokens.shape[1] :])
 

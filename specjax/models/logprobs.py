@@ -24,6 +24,7 @@ from specjax.layers.embedding import embed, head_logits
 from specjax.models.stack import CachedAttend, run_layers
 from specjax.options import DEFAULT_PAGE_SIZE
 from specjax.parallel.collectives import local_kernels, on_mesh
+from specjax.parallel.data_parallel import data_parallel
 from specjax.sampling.logprobs import logprobs_of
 from specjax.sampling.params import MAX_TEMPERATURE
 from specjax.sampling.sample import scale
@@ -69,7 +70,7 @@ def checked_logprobs(
     model = jax.tree.map(
         lambda x: jax.lax.stop_gradient(x) if x.dtype == _POWER_OF_TWO else x, model
     )
-    found = _logprobs(model, tokens.astype(np.int32), mask.astype(bool), temperature)
+    found = _on_trainers_mesh(model, tokens.astype(np.int32), mask.astype(bool), temperature)
     return _with_least_gradient(found, powers)
 
 
@@ -99,6 +100,10 @@ def _array(name: str, given: Any) -> Any:
 
 
 @jax.jit
+def _on_trainers_mesh(model: "Decoder", *rows: jax.Array) -> jax.Array:
+    return data_parallel(_logprobs, model.mesh, model, *rows)
+
+
 def _logprobs(
     model: "Decoder", tokens: jax.Array, mask: jax.Array, temperature: jax.Array
 ) -> jax.Array:
@@ -172,7 +177,10 @@ def _hidden_states(
 
     x = with_gradient_of(in_float32, embedded)(model.embedding, tokens)
     # With a cache, though it is empty, each back end takes the path that it takes in the engine.
-    attend = CachedAttend(kernels, config, batch, model.new_kv_cache(1, DEFAULT_PAGE_SIZE))
+    # Its zeros name no device, since a trainer may have moved the weights.
+    cache = jax.eval_shape(lambda: model.new_kv_cache(1, DEFAULT_PAGE_SIZE))
+    cache = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), cache)
+    attend = CachedAttend(kernels, config, batch, cache)
     x, residual = model.layers[0].attention_norm(kernels, x, jnp.zeros_like(x))
     return run_layers(kernels, model.layers, model.norm, x, residual, attend)[0]
 

@@ -16,6 +16,7 @@ from specjax.loading.formats import checkpoint
 from specjax.loading.formats.lazy_tensor import schemes_in
 from specjax.loading.formats.tensors import open_tensors
 from specjax.loading.hub import locate
+from specjax.parallel.sharding import outside_callers_mesh
 from specjax.sampling.params import MAX_TEMPERATURE
 from specjax.train import export, fit
 from specjax.train.answer_files import Answer
@@ -51,6 +52,7 @@ class DrafterRefresher:
         self._output = os.fspath(output)
         checkpoint.check_output(self._output, overwrite=overwrite)
 
+    @outside_callers_mesh()
     def refresh(
         self,
         prompts: Sequence[Sequence[int]],

@@ -80,7 +80,7 @@ def test_a_trainer_gets_the_rollouts_logprobs(path, options):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_so_does_a_plain_call_and_a_program_of_constants():
+def test_so_do_a_plain_call_a_program_of_constants_and_other_devices():
     with tiny_engine(dtype="bfloat16", **FP8_CACHE) as engine:
         tokens, mask, expected = _rollouts(engine)
     found = engine.model.logprobs(tokens, mask, TEMPERATURES)
@@ -88,6 +88,9 @@ def test_so_does_a_plain_call_and_a_program_of_constants():
     np.testing.assert_array_equal(found[known], expected[known])
     alone = jax.jit(lambda: engine.model.logprobs(tokens[:1, mask[0]], temperature=0.7))()
     np.testing.assert_array_equal(alone[0], found[0, mask[0]])
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[-2:])
+    moved = jax.device_put(engine.model, jax.NamedSharding(mesh, jax.P()))
+    np.testing.assert_array_equal(moved.logprobs(tokens, mask, TEMPERATURES), found)
 
 
 def test_the_example_in_the_guide(engine):

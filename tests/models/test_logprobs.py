@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend import core
+from jax.sharding import AxisType
 
 import pallas_kernels
 from pallas_kernels import Quantized, RaggedBatch
@@ -109,6 +110,18 @@ def test_on_a_mesh_each_copy_of_a_kv_head_gets_the_whole_gradient():
     rows = [heads[head, [query, 2, 3]] for head in (0, 1) for query in (0, 1)]
     assert error(found.layers[0].attention.qkv[...], np.reshape(rows, (-1, 64))) < 1e-4
     assert error(found.head[:300], wide(expected.head[:300])) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+def test_a_trainers_own_mesh_shares_out_the_batch(kind):
+    model, _, expected = _gradient("qwen3")
+    mesh = jax.make_mesh((4,), ("fsdp",), (kind,), devices=jax.devices()[-4:])
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.grad(_loss))(jax.device_put(model, jax.P("fsdp")))
+        with pytest.raises(InputError, match="has tp_size 2, so it runs only on model"):
+            load_model(TINY, tp_size=2).logprobs(TOKENS)
+    _assert_close(found, expected, 1e-4)
 
 
 @pytest.mark.slow
