@@ -5,8 +5,6 @@ then compute cosines ahead of time and multiply by reciprocals, which changes bi
 inputs pass through a barrier.
 """
 
-import dataclasses
-import functools
 import itertools
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +18,13 @@ from pallas_kernels import Kernels, RaggedBatch
 from pallas_kernels.gradients import differentiable, with_gradient_of
 from specjax.errors import InputError, check_int, check_number
 from specjax.layers.attention import Attention
-from specjax.layers.embedding import embed, head_logits
+from specjax.layers.embedding import embed
+from specjax.models.scoring import score
 from specjax.models.stack import CachedAttend, run_layers
 from specjax.options import DEFAULT_PAGE_SIZE
 from specjax.parallel.collectives import local_kernels, on_mesh
 from specjax.parallel.data_parallel import data_parallel
-from specjax.sampling.logprobs import logprobs_of
 from specjax.sampling.params import MAX_TEMPERATURE
-from specjax.sampling.sample import scale
 from specjax.sampling.state import GREEDY_BELOW
 
 if TYPE_CHECKING:
@@ -35,8 +32,6 @@ if TYPE_CHECKING:
 
 _HOPPER_ROWS = 65535  # Their RoPE has a thread block for each row, along an axis that ends here.
 _POWER_OF_TWO = jnp.float8_e8m0fnu
-_CPU_LOGIT_ROWS = 256
-_LOGIT_ROWS = 2048  # So many rows' logits exist at once.
 
 
 def checked_logprobs(
@@ -128,7 +123,7 @@ def _logprobs(
     hidden = _hidden_states(model, kernels, packed.ravel(), batch)
     following = jnp.roll(packed, -1, axis=1).ravel()
     temperatures = jnp.repeat(jnp.where(temperature < GREEDY_BELOW, 0, temperature), length)
-    found = _score(model, kernels, hidden, following, temperatures).reshape(sequences, length)
+    found = score(model, kernels, hidden, following, temperatures).reshape(sequences, length)
     found = jnp.take_along_axis(found, jnp.maximum(positions - 1, 0), axis=1)
     is_valid = (is_known | ~mask).all(axis=1) & (temperature >= 0)
     return jnp.where(mask & (positions > 0), found + jnp.where(is_valid, 0, jnp.nan)[:, None], 0)
@@ -173,7 +168,7 @@ def _hidden_states(
 
     def in_float32(table: nnx.Param, tokens: jax.Array) -> jax.Array:
         """In 16 bits, the sum of a common token's many gradients would stop growing."""
-        return embedded(_widened(table), tokens)
+        return embedded(jax.tree.map(lambda x: x.astype(jnp.float32), table), tokens)
 
     x = with_gradient_of(in_float32, embedded)(model.embedding, tokens)
     # With a cache, though it is empty, each back end takes the path that it takes in the engine.
@@ -183,59 +178,3 @@ def _hidden_states(
     attend = CachedAttend(kernels, config, batch, cache)
     x, residual = model.layers[0].attention_norm(kernels, x, jnp.zeros_like(x))
     return run_layers(kernels, model.layers, model.norm, x, residual, attend)[0]
-
-
-def _widened[T](tree: T) -> T:
-    return jax.tree.map(lambda x: x.astype(jnp.float32), tree)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Head:
-    kernels: Kernels
-    vocab_size: int
-    cap: float | None
-
-    def __call__(self, weight: nnx.Param, tile: tuple[jax.Array, ...]) -> jax.Array:
-        hidden, tokens, temperatures = tile
-        logits = head_logits(self.kernels, weight, hidden, self.cap)[:, : self.vocab_size]
-        scores = jax.lax.optimization_barrier(scale(logits[:, None], temperatures)[:, 0])
-        return logprobs_of(scores, tokens[:, None])[:, 0]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _score_tiles(head: _Head, weight: nnx.Param, tiles: tuple[jax.Array, ...]) -> jax.Array:
-    return jax.lax.map(functools.partial(head, weight), tiles)
-
-
-def _score_tiles_backward(head: _Head, saved: Any, cotangents: jax.Array) -> tuple[Any, Any]:
-    """Computes each tile's logits again, and sums the weight's gradient in float32."""
-    weight, tiles = saved
-    is_dense = isinstance(weight.get_value(), jax.Array)
-
-    def pull_back(total: Any, inputs: Any) -> tuple[Any, Any]:
-        tile, cotangent = inputs
-        of_weight, (of_hidden, _, of_temperatures) = jax.vjp(head, weight, tile)[1](cotangent)
-        total = jax.tree.map(jnp.add, total, of_weight) if is_dense else None
-        return total, (of_hidden, None, of_temperatures)
-
-    zeros = jax.tree.map(jnp.zeros_like, _widened(weight)) if is_dense else None
-    total, of_tiles = jax.lax.scan(pull_back, zeros, (tiles, cotangents))
-    return jax.tree.map(lambda x: x.astype(weight.dtype), total), of_tiles
-
-
-_score_tiles.defvjp(lambda head, *x: (_score_tiles(head, *x), x), _score_tiles_backward)
-
-
-def _score(model: "Decoder", kernels: Kernels, *rows: jax.Array) -> jax.Array:
-    """Each row's hidden state, next token and temperature -> that token's logprob."""
-    count = len(rows[0])
-    tiles = -(-count // (_CPU_LOGIT_ROWS if model.device.platform == "cpu" else _LOGIT_ROWS))
-    size = kernels.padded_rows(-(-count // tiles))
-
-    def tiled(x: jax.Array) -> jax.Array:
-        padding = [(0, tiles * size - count)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(tiles, size, *x.shape[1:])
-
-    head = _Head(kernels, model.config.vocab_size, model.config.logit_cap)
-    weight = model.embedding if model.head is None else model.head
-    return _score_tiles(head, weight, tuple(map(tiled, rows))).ravel()[:count]

@@ -17,8 +17,9 @@ from jax.sharding import AxisType
 import pallas_kernels
 from pallas_kernels import Quantized, RaggedBatch
 from pallas_kernels.attention import reference
-from pallas_kernels.gradients import attention
+from pallas_kernels.gradients import attention, differentiable
 from specjax import InputError, load_model
+from specjax.models import scoring
 from specjax.sampling.logprobs import logprobs_of
 from tests.kernels.numbers import error, normal, wide
 from tests.support import gradients
@@ -152,6 +153,25 @@ def test_long_attention_with_a_window_and_sinks_has_the_references_gradient():
 
     found = gradient(functools.partial(attention.attend, dtype=jnp.float32))
     _assert_close(found, gradient(reference.attend), 1e-4)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 2**30], ids=["computed again", "kept"])
+def test_the_heads_gradient_over_several_tiles_matches_plain_autodiff(kept_bytes, monkeypatch):
+    monkeypatch.setattr(scoring, "_CPU_TILE_ROWS", 16)
+    monkeypatch.setattr(scoring, "_CPU_KEPT_BYTES", kept_bytes)
+    model = load_model(FIXTURES / "gemma4", dtype="float32")  # It caps its logits.
+    tokens, weights = TOKENS[0, :40], WEIGHTS[0, :40]
+    inputs = model, normal(0, 40, model.config.width, dtype="float32"), jnp.linspace(0.5, 2, 40)
+
+    def ours(model, hidden, temperatures):
+        kernels = differentiable(model.kernels)
+        return scoring.score(model, kernels, hidden, tokens, temperatures) @ weights
+
+    def plain(model, hidden, temperatures):
+        logits = 4 * jnp.tanh(hidden @ model.embedding[:300].T / 4) / temperatures[:, None]
+        return jax.nn.log_softmax(logits)[np.arange(40), tokens] @ weights
+
+    _assert_close(*(jax.jit(jax.grad(x, (0, 1, 2)))(*inputs) for x in (ours, plain)), 1e-4)
 
 
 def _largest_array(jaxpr):
