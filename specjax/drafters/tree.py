@@ -6,6 +6,7 @@ import enum
 import jax
 import jax.numpy as jnp
 
+from specjax.drafters.node_sets import ancestor_sets, to_marks
 from specjax.layers.top_k import ranks
 
 
@@ -80,15 +81,5 @@ class Tree:
 
 
 def ancestry(parents: jax.Array, max_depth: int) -> jax.Array:
-    """bool [batch, nodes, nodes]: whether node j is node i or one of its ancestors.
-
-    Exact for nodes up to `max_depth` deep. A deeper node gets more than `max_depth` + 1 marks, or
-    none for the root.
-    """
-    nodes = jnp.arange(parents.shape[1])
-    reach = (nodes == parents[..., None]) | (nodes == nodes[:, None])
-    furthest = parents
-    for _ in range(max(max_depth - 1, 0).bit_length()):  # Each pass doubles the distance.
-        reach |= jnp.take_along_axis(reach, furthest[..., None], axis=1, mode="clip")
-        furthest = jnp.take_along_axis(furthest, furthest, axis=1, mode="clip")
-    return reach
+    """bool [batch, nodes, nodes]: whether node j is in node i's set from `ancestor_sets`."""
+    return to_marks(ancestor_sets(parents, max_depth), parents.shape[1])

@@ -191,7 +191,7 @@ class StepSignature:
             model: Decoder, drafter: Drafter, state: DeviceState, batch: Batch
         ) -> tuple[jax.Array, Drafts]:
             drafts = draft(model, drafter, state, batch, config)
-            return pack(drafts.resized(slots, self.nodes)), drafts.for_host()
+            return pack(drafts.resized(slots, self.nodes)), drafts
 
         def run_forward(
             model: Decoder, drafter: Drafter, state: DeviceState, words: jax.Array, batch: Batch
@@ -231,11 +231,14 @@ class StepSignature:
         placed = functools.partial(jax.ShapeDtypeStruct, sharding=self._replicated)
         return jax.tree.map(lambda x: placed(x.shape, x.dtype), tree)
 
-    def _layout(self, batch: Batch, config: StepConfig) -> tuple[Batch, Drafts, Types]:
+    def _layout(self, batch: Batch, config: StepConfig) -> Types:
         """The like of what `forward` returns besides the activations."""
-        drafts = Drafts.roots(len(batch.slots), self._nodes_in(config))
-        packing = functools.partial(pack_rows, config=config)
-        return batch, drafts, jax.eval_shape(packing, self.state, batch, drafts)[1]
+
+        def layout(state: DeviceState, batch: Batch) -> tuple[Any, ...]:
+            drafts = Drafts.roots(len(batch.slots), self._nodes_in(config)).within(config.rows)
+            return batch, drafts, pack_rows(state, batch, drafts, config)[1]
+
+        return jax.eval_shape(layout, self.state, batch)
 
     def _forwarded(self, batch: Batch, config: StepConfig) -> Types:
         """The types that the forward program leaves, without tracing the model."""

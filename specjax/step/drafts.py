@@ -8,8 +8,8 @@ from jax.typing import DTypeLike
 
 from specjax.drafters import Drafter, Tree
 from specjax.drafters.base import Reach, depth_limit
+from specjax.drafters.node_sets import ancestor_sets, singletons, size_of
 from specjax.drafters.prompt_lookup import with_passages
-from specjax.drafters.tree import ancestry
 from specjax.errors import InputError
 from specjax.models.decoder import Decoder
 from specjax.parallel.collectives import broadcast_from_rank0
@@ -59,18 +59,19 @@ def checked_drafts(
     node = jnp.arange(tokens.shape[1])
     well_formed = valid & (parents >= 0) & (parents < node)
     well_formed &= (tokens >= 0) & (tokens < model.config.token_count)
-    parents = jnp.where(well_formed, parents, 0)
-    visible = ancestry(parents, max_depth)
-    depth = visible.sum(axis=-1) - 1
-    valid = ~(visible & ~well_formed[:, None] & (node > 0)).any(axis=-1) & visible[..., 0]
+    # As its own parent, an ill-formed node cuts itself and its descendants off from the root.
+    ancestors = ancestor_sets(jnp.where(well_formed, parents, node), max_depth)
+    depth = size_of(ancestors) - 1
+    valid = ancestors[..., 0] & 1 > 0
     # The last token that the limit allows is sampled, but never run through the model.
     valid &= (depth <= max_depth) & (depth + 1 < (requests.limit - requests.length)[:, None])
     is_draft = valid & (node > 0) & ~requests.done[:, None]
+    alone = singletons(len(node))
     return Drafts(
         tokens=jnp.where(is_draft, tokens, 0),
-        parents=parents,
+        parents=jnp.where(well_formed, parents, 0),
         valid=is_draft | (node == 0),
-        visible=jnp.where(is_draft[..., None], visible, (node == 0) | (node == node[:, None])),
+        ancestors=jnp.where(is_draft[..., None], ancestors, alone | alone[0]),
         levels=jnp.where(is_draft, levels, LEVELS),
         sources=tree.each_source(),
         sizes=jnp.where(requests.done, 1, len(node)),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import RaggedBatch
 from pallas_kernels.ragged import row_owners, starts_of
+from specjax.drafters.node_sets import to_marks
 from specjax.step.state import DeviceState, gather
 from specjax.step.types import Batch, Drafts, StepConfig
 
@@ -26,7 +27,7 @@ def pack_rows(
         lengths=requests.length,
         page_table=given.page_table,
         is_tree=is_tree,
-        visible=drafts.visible[request, node],
+        visible=to_marks(jnp.asarray(drafts.ancestors)[request, node], drafts.tokens.shape[1]),
         rows=config.rows,
         longest_chunk=config.longest_chunk,
         window_table=given.window_table,

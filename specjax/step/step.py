@@ -50,7 +50,7 @@ def forward(
     drafts: Drafts,
     config: StepConfig,
 ) -> Forwarded:
-    drafts = jax.tree.map(jnp.asarray, drafts)
+    drafts = jax.tree.map(jnp.asarray, drafts).within(config.rows)
     with jax.named_scope("verify"):
         # 3. Pack: offsets, positions and ancestors are data.
         tokens, rows = pack_rows(state, batch, drafts, config)
@@ -74,4 +74,4 @@ def accept(
     # 6. Commit: the caches take the accepted rows, and the drafter observes them.
     with jax.named_scope("commit"):
         state = commit(model, drafter, state, forwarded, accepted, config)
-    return state, StepOutput(accepted, Details(samples.logprobs, forwarded.drafts.for_host()))
+    return state, StepOutput(accepted, Details(samples.logprobs, forwarded.drafts))

@@ -9,6 +9,7 @@ import numpy as np
 from pallas_kernels import RaggedBatch
 from specjax.cache.kv_cache import StateWrites
 from specjax.drafters import CacheLayout
+from specjax.drafters.node_sets import singletons
 from specjax.drafters.passages import Passages
 from specjax.models.decoder import Activations
 from specjax.sampling.logprobs import Logprobs
@@ -86,7 +87,7 @@ class Drafts:
     tokens: Array  # int32 [requests, nodes]; the root's is not used
     parents: Array  # int32 [requests, nodes]
     valid: Array  # bool [requests, nodes]
-    visible: Array  # bool [requests, nodes, nodes]: each node's ancestors and itself
+    ancestors: Array  # uint32 [requests, nodes, words]: with the node itself, as in `node_sets`
     levels: Array  # int32 [requests, nodes]: its score, as `scheduler.acceptance` grades it
     sources: Array  # int32 [requests, nodes], as in `Tree`
     sizes: Array  # int32 [requests]: how many of the first nodes are verified
@@ -96,13 +97,10 @@ class Drafts:
         """Plain decoding."""
         zeros = np.zeros((requests, nodes), np.int32)
         is_root = np.arange(nodes) == zeros
-        visible = is_root[:, None] | np.eye(nodes, dtype=bool)
+        alone = singletons(nodes)
+        ancestors = np.tile(alone | alone[0], (requests, 1, 1))
         sizes = np.ones(requests, np.int32)
-        return Drafts(zeros, zeros, is_root, visible, zeros + LEVELS, zeros, sizes)
-
-    def for_host(self) -> "Drafts":
-        """Without `visible`, which is far larger than the rest."""
-        return dataclasses.replace(self, visible=None)  # type: ignore[arg-type]
+        return Drafts(zeros, zeros, is_root, ancestors, zeros + LEVELS, zeros, sizes)
 
     def resized(self, requests: int, nodes: int) -> "Drafts":
         """The first so many trees, or these and then roots. Likewise the nodes of each."""
@@ -113,6 +111,11 @@ class Drafts:
 
         found = jax.tree.map(over, self, Drafts.roots(requests, nodes))
         return dataclasses.replace(found, sizes=jnp.minimum(found.sizes, nodes))
+
+    def within(self, rows: int) -> "Drafts":
+        """Without the nodes that so many rows can't hold. All `levels` stay, for the policy."""
+        requests, nodes = self.tokens.shape
+        return dataclasses.replace(self.resized(requests, min(nodes, rows)), levels=self.levels)
 
 
 @jax.tree_util.register_dataclass

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.ragged import row_owners, starts_of
 from specjax.drafters import Drafter
 from specjax.drafters.base import reach_of
+from specjax.drafters.node_sets import from_marks, size_of, to_marks
 from specjax.drafters.tree import Source
 from specjax.models.decoder import Decoder
 from specjax.parallel.collectives import broadcast_from_rank0
@@ -141,13 +142,14 @@ def accept_paths(
     verified &= samples.grammatical[rows] & (node > 0)
     agrees = drafts.tokens == samples.tokens[rows[request, drafts.parents]]
     confirmed = (node == 0) | (verified & agrees & ~is_stop(drafts.tokens))
-    depth = drafts.visible.sum(axis=-1) - 1
-    reached = ~(drafts.visible & ~confirmed[:, None]).any(axis=-1)
-    on_path = drafts.visible[request[:, 0], jnp.where(reached, depth, -1).argmax(axis=1)]
-    path_nodes = (on_path[:, None] & (depth[:, None] == step[:, None])).argmax(axis=-1)
+    depth = size_of(drafts.ancestors) - 1
+    reached = ~(drafts.ancestors & ~from_marks(confirmed)[:, None]).any(axis=-1)
+    on_path = drafts.ancestors[request[:, 0], jnp.where(reached, depth, -1).argmax(axis=1)]
+    path_depth = jnp.where(to_marks(on_path, len(node)), depth, -1)
+    path_nodes = jnp.where(path_depth[:, None] == step[:, None], node, 0).max(axis=-1)
     path = rows[request, path_nodes]
     predicted = verified & (drafts.sources == Source.PREDICTION)
-    count = 1 if config.force_single_token else on_path.sum(axis=-1)
+    count = 1 if config.force_single_token else size_of(on_path)
     count = jnp.where(
         ~requests.done & (layout.is_tree | _ends_prompt(requests, forwarded)), count, 0
     )
