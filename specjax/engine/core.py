@@ -193,10 +193,12 @@ class EngineCore:
                 self.runner.warm_up(bucket)
 
     def step(self) -> None:
-        self._prepare_decoding()
         if self.references.advance():
             self._policy.probe_soon()
         step = self.scheduler.next_step(may_loop=not self._num_constrained)
+        needed = [step.bucket] if step and not self.runner.is_compiled(step.bucket) else []
+        if needed := needed + self._decoding_buckets():
+            self._prepare(needed)
         if step is None and self._in_flight is None:
             time.sleep(_IDLE_SECONDS)  # Every request is waiting for its grammar's matcher.
         launched = self._launch(step) if step else None
@@ -226,8 +228,8 @@ class EngineCore:
         else:
             self.runner.prepare(programs)
 
-    def _prepare_decoding(self) -> None:
-        """Compiles all that the requests could decode in, so that no stream waits for it.
+    def _decoding_buckets(self) -> list[Bucket]:
+        """All that the requests could newly decode in, to compile before a stream waits for it.
 
         The buckets that only long matches fill wait for a prediction, or until they would pay.
         """
@@ -241,12 +243,9 @@ class EngineCore:
                 choices = sizes.choices(n, n, 0, may_loop)
                 buckets += [x for x in choices if deep or x.loops or x.rows <= usual]
                 self._prepared_for[may_loop, deep] = n
-        if buckets:
-            self._prepare(buckets)
+        return buckets
 
     def _launch(self, step: SchedulerOutput) -> _Launched:
-        if not self.runner.is_compiled(step.bucket):
-            self._prepare([step.bucket])
         started = time.perf_counter()
         for running in step.admitted:
             req = self._requests[running.request]

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, get_args
@@ -125,7 +125,7 @@ class ModelRunner:
 
     def prepare(self, programs: Iterable[Program]) -> None:
         """Compiles those of `programs` that aren't compiled yet."""
-        self._compile({p: workers.no_export for p in programs if p not in self.executables})
+        self._compile(programs)
 
     def prepare_from_cache(self, programs: Sequence[Program], root: Path) -> None:
         """Like `prepare`, but loads what it can from the executable cache, and saves the rest."""
@@ -143,9 +143,7 @@ class ModelRunner:
             def save(program: Program, executable: jax.stages.Compiled) -> None:
                 threads.submit(executable_cache.save, program, executable, self._results[program])
 
-            missing = [p for p in wanted if p not in self.executables]
-            with workers.exporting(self.signature, missing) as exports:
-                self._compile(exports, save)
+            self._compile(wanted, save)
 
     def fill(self, *arrays: np.ndarray) -> None:
         self.state = self._admit(self.state, *arrays)
@@ -191,21 +189,22 @@ class ModelRunner:
         return accepted, self._pending(program, results, 1, wanted=with_details)
 
     def _compile(
-        self,
-        exports: Mapping[Program, workers.Export],
-        when_ready: Callable[..., None] | None = None,
+        self, programs: Iterable[Program], when_ready: Callable[..., None] | None = None
     ) -> None:
-        def lower(program: Program) -> jax.stages.Lowered:
-            lowered = self.signature.lower(program, exports[program]())
+        def lower(program: Program, export: workers.Export) -> jax.stages.Lowered:
+            lowered = self.signature.lower(program, export())
             self._results[program] = lowered.results
             return lowered.step
 
-        if lowerings := {program: functools.partial(lower, program) for program in exports}:
-            logger.info("Compiling %d step%s.", len(lowerings), "s" if len(lowerings) > 1 else "")
-            start = time.perf_counter()
+        if not (missing := [p for p in programs if p not in self.executables]):
+            return
+        logger.info("Compiling %d step%s.", len(missing), "s" if len(missing) > 1 else "")
+        start = time.perf_counter()
+        with workers.exporting(self.signature, missing) as exports:
+            lowerings = {p: functools.partial(lower, p, export) for p, export in exports.items()}
             for program, executable in compile_all(lowerings, self._platform, when_ready).items():
                 self._add(program, executable)
-            self.compile_seconds += time.perf_counter() - start
+        self.compile_seconds += time.perf_counter() - start
 
     def _add(self, program: Program, executable: jax.stages.Compiled) -> None:
         self.executables[program] = executable

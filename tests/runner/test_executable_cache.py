@@ -62,6 +62,7 @@ def helped(monkeypatch):
     """Compile workers for the reference kernels, whose steps a CPU can run."""
     monkeypatch.setitem(workers._PLATFORMS, "reference", jax.export.default_export_platform())
     monkeypatch.setattr(workers, "_cores", lambda: 4)
+    monkeypatch.setattr(workers, "_LEAST_EFFORT", 0)
 
 
 def answers(reuse=True, params=PARAMS, **options):
@@ -134,7 +135,7 @@ def test_whatever_changes_a_step_changes_its_cache_folder(monkeypatch):
 
 
 @pytest.mark.usefixtures("helped")
-def test_steps_from_workers_give_the_same_bits(traced):
+def test_steps_from_workers_give_the_same_bits(traced, monkeypatch):
     options = SETUPS["dspark tree"] | {"kernels": "reference", "tp_size": 2}
     options |= {"max_total_tokens": 2**17}
     found = answers(**options)
@@ -142,7 +143,43 @@ def test_steps_from_workers_give_the_same_bits(traced):
     with tiny_engine(**FEW_STEPS | options) as engine:
         engine.warm_up(reuse=True)
         assert_lean(engine)
+    monkeypatch.setattr(workers, "_cores", lambda: 1)
     assert found == answers(reuse=False, **options)
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Programs are lowered, and then the engine fails."""
+
+    def only_lower(lowerings, *_):
+        for lower in lowerings.values():
+            lower()
+        raise RuntimeError(f"lowered {len(lowerings)}")
+
+    monkeypatch.setattr("specjax.runner.model_runner.compile_all", only_lower)
+
+
+class Own(NgramDrafter):
+    pass
+
+
+@pytest.mark.usefixtures("helped", "uncompiled")
+@pytest.mark.parametrize("code", ["built in", "patched", "own drafter"])
+def test_a_first_request_has_workers_lower_only_the_code_that_they_share(
+    code, traced, monkeypatch, caplog
+):
+    monkeypatch.setattr(workers, "_shares", lambda programs, _: [programs])
+    if code == "patched":
+        monkeypatch.setattr("specjax.step.verify.logit_tile", lambda model, rows, _: rows)
+    own = {"drafter": Own(4)} if code == "own drafter" else {}
+    with (
+        tiny_engine(kernels="reference", **FEW_STEPS | own) as engine,
+        pytest.raises(EngineError, match="lowered 3"),
+    ):
+        engine.generate(["a"], PARAMS[0])
+    assert len(traced) == (0 if code == "built in" else 3)
+    assert caplog.text.count("A helper") == (code == "patched")
+    assert ("specjax.step.verify.logit_tile" in caplog.text) == (code == "patched")
 
 
 def replace_python(monkeypatch, file, script):
@@ -152,23 +189,19 @@ def replace_python(monkeypatch, file, script):
     monkeypatch.setattr(sys, "executable", str(file))
 
 
-@pytest.mark.usefixtures("helped")
+@pytest.mark.usefixtures("helped", "uncompiled")
 @pytest.mark.parametrize(
     ("script", "warning"),
     [("echo Killed >&2; exit 3", "status 3, so this takes longer:\nKilled"), (None, "can't start")],
 )
 def test_a_worker_that_fails_only_warns(script, warning, tmp_path, traced, monkeypatch, caplog):
     replace_python(monkeypatch, tmp_path / "python", script)
-    lowered = []
-
-    def only_lower(lowerings, *_):
-        lowered.extend(lower() for lower in lowerings.values())
-        return {}
-
-    monkeypatch.setattr("specjax.runner.model_runner.compile_all", only_lower)
-    with tiny_engine(kernels="reference", **FEW_STEPS) as engine:
+    with (
+        tiny_engine(kernels="reference", **FEW_STEPS) as engine,
+        pytest.raises(RuntimeError, match="lowered 3"),
+    ):
         engine.warm_up(reuse=True)
-    assert len(traced) == len(lowered) == 3
+    assert len(traced) == 3
     assert warning in caplog.text
 
 
@@ -208,10 +241,11 @@ def test_workers_lower_the_hopper_kernels_for_a_mesh(caplog):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("helped")
-def test_on_hopper_steps_from_workers_and_from_the_cache_give_the_same_bits(traced):
+def test_on_hopper_steps_from_workers_and_from_the_cache_give_the_same_bits(traced, monkeypatch):
     options = FITS_HOPPER | {"params": PARAMS[0]}  # A grammar would need llguidance.
     helped, stored = answers(**options), answers(**options)
     assert traced == []
+    monkeypatch.setattr(workers, "_cores", lambda: 1)
     assert helped == stored == answers(reuse=False, **options)
     assert all(tokens for tokens, *_ in stored)
 
@@ -221,7 +255,8 @@ def test_every_program_goes_to_one_worker_and_their_shares_are_even():
     programs = list(dict.fromkeys(x for bucket in buckets for x in programs_of(bucket)))
     for cores in (1, 3, 16):
         shares = workers._shares(programs, cores)
-        assert len(shares) == cores
-        efforts = [sum(map(workers._effort, share)) for share in shares]
-        assert max(efforts) <= max(min(efforts) + 4, 8)
+        assert 0 < len(shares) <= cores
+        efforts = [workers._effort(share) for share in shares]
+        assert max(efforts) <= workers._effort(programs) / cores + 10
+        assert cores > 3 or sum(efforts) < 0.75 * sum(workers._effort([x]) for x in programs)
         assert sorted((p for share in shares for p in share), key=programs.index) == programs

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import gc
+import io
 import itertools
 import logging
 import os
@@ -22,11 +23,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 
 import pallas_kernels
 from specjax.errors import EngineError
 from specjax.parallel.collectives import MeshKernels, on_mesh
+from specjax.runner.compile import patches
 from specjax.runner.signature import Exported, Program, StepSignature
 
 logger = logging.getLogger(__name__)
@@ -36,6 +39,7 @@ type Export = Callable[[], Exported | None]  # Calling it waits. None leaves the
 # By kernel back end. The others lower about as fast as a worker starts.
 _PLATFORMS = {"hopper": "cuda"}
 _FEWEST_CORES = 4
+_LEAST_EFFORT = 12  # Less is done before a worker could start and finish its share.
 
 
 def _cores() -> int:
@@ -45,26 +49,33 @@ def _cores() -> int:
 _REPLICAS_AT_ONCE = threading.Semaphore(max(1, _cores() // 16))  # Each starts about 16 workers.
 
 
-def no_export() -> None:
+def _no_export() -> None:
     """The `Export` of a program that the caller is to lower."""
 
 
-def _effort(program: Program) -> int:
-    """Roughly the seconds that it takes to lower. Compiling follows suit."""
-    of_the_model = {"draft": 0, "forward": 3, "accept": 1, "loop": 4}[program.stage]
-    return of_the_model + (4 if program.drafted else 0)
+def _effort(programs: Sequence[Program]) -> int:
+    """Roughly the seconds that one process takes to lower them. It lowers each kernel once."""
+    layers = {x.rows for x in programs if x.stage in ("forward", "loop")}
+    sampling = {x.rows for x in programs if x.stage in ("accept", "loop")}
+    drafting = {x.drafted for x in programs if x.drafted}
+    return len(programs) + 3 * len(layers) + 2 * len(sampling) + 4 * len(drafting)
 
 
 def _shares(programs: Sequence[Program], most: int) -> list[list[Program]]:
     """Even shares, each with its slowest program first, so that no core is left to finish alone."""
     shares: list[list[Program]] = [[] for _ in programs[:most]]
-    for program in sorted(programs, key=_effort, reverse=True):
-        min(shares, key=lambda share: sum(map(_effort, share))).append(program)
-    return shares
+    for program in sorted(programs, key=lambda x: _effort([x]), reverse=True):
+        # The new total counts, and so does what the program adds to it.
+        min(shares, key=lambda x: 3 * _effort([*x, program]) - _effort(x)).append(program)
+    return [share for share in shares if share]
 
 
 def _kernels(name: str) -> pallas_kernels.Kernels:
     return pallas_kernels.hopper() if name == "hopper" else pallas_kernels.REFERENCE
+
+
+class _NotBuiltInError(Exception):
+    """The steps run a user's own code, which a worker may lack."""
 
 
 class _Pickler(pickle.Pickler):
@@ -76,7 +87,12 @@ class _Pickler(pickle.Pickler):
         if isinstance(thing, MeshKernels):
             return on_mesh, (thing.local, thing.mesh)
         if isinstance(thing, pallas_kernels.Kernels):
+            if thing is not _kernels(thing.name):
+                raise _NotBuiltInError
             return _kernels, (thing.name,)
+        is_own = not type(thing).__module__.startswith(("specjax.", "flax."))
+        if isinstance(thing, nnx.Module) and is_own:
+            raise _NotBuiltInError
         return NotImplemented
 
 
@@ -93,12 +109,13 @@ def _environment() -> dict[str, str]:
 class _Worker:
     """A worker process. It writes each export to `folder`, then prints a line to signal it."""
 
-    def __init__(self, folder: Path, signature: StepSignature, share: Sequence[Program]) -> None:
+    def __init__(
+        self, folder: Path, job: bytes, share: Sequence[Program], warn: Callable[..., None]
+    ) -> None:
         self._folder = folder
-        self._failed = False
-        with (folder / "job").open("wb") as job:
-            platform = _PLATFORMS[signature.model.kernels.name]
-            _Pickler(job).dump((jax.config.values, signature, platform, share))
+        self._warn = warn
+        (folder / "job").write_bytes(job)
+        (folder / "share").write_bytes(pickle.dumps(share))
         with (folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, folder],
@@ -117,12 +134,8 @@ class _Worker:
             return pickle.loads(file.read_bytes())
         if (status := self._process.wait()) == -signal.SIGINT:  # Ctrl-C reaches workers too.
             raise EngineError("compiling was interrupted")
-        if not self._failed:
-            self._failed = True
-            log_tail = (self._folder / "log").read_text(errors="replace")[-1000:]
-            logger.warning(
-                "A helper ended with status %d, so this takes longer:\n%s", status, log_tail
-            )
+        log_tail = (self._folder / "log").read_text(errors="replace")[-1000:]
+        self._warn("A helper ended with status %d, so this takes longer:\n%s", status, log_tail)
         return None
 
     def close(self) -> None:
@@ -131,11 +144,20 @@ class _Worker:
 
 
 def _start(
-    stack: contextlib.ExitStack, signature: StepSignature, share: Sequence[Program]
-) -> list[tuple[Program, Export]]:
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="specjax-"))
-    worker = stack.enter_context(contextlib.closing(_Worker(Path(folder), signature, share)))
-    return [(program, functools.partial(worker.exported, i)) for i, program in enumerate(share)]
+    stack: contextlib.ExitStack, signature: StepSignature, programs: Sequence[Program]
+) -> dict[Program, Export]:
+    job = io.BytesIO()
+    platform = _PLATFORMS[signature.model.kernels.name]
+    _Pickler(job).dump((jax.config.values, patches.definitions(), signature, platform))
+    warn_once = functools.cache(logger.warning)
+    stack.enter_context(_REPLICAS_AT_ONCE)
+    started = []
+    for share in _shares(programs, _cores()):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specjax-")))
+        worker = _Worker(folder, job.getvalue(), share, warn_once)
+        stack.callback(worker.close)
+        started.append([(x, functools.partial(worker.exported, i)) for i, x in enumerate(share)])
+    return dict(filter(None, itertools.chain(*itertools.zip_longest(*started))))
 
 
 @contextlib.contextmanager
@@ -143,27 +165,28 @@ def exporting(
     signature: StepSignature, programs: Sequence[Program]
 ) -> Iterator[dict[Program, Export]]:
     """Yields the programs' exports, roughly in order of readiness. A failed worker only warns."""
-    shares = _shares(programs, _cores())
-    exports = dict[Program, Export]()
-    slow = signature.model.kernels.name in _PLATFORMS
+    exports: dict[Program, Export] = dict.fromkeys(programs, _no_export)
+    slow = signature.model.kernels.name in _PLATFORMS and _effort(programs) > _LEAST_EFFORT
     with contextlib.ExitStack() as stack:
-        if slow and len(shares) > 1 and _cores() >= _FEWEST_CORES:
-            stack.enter_context(_REPLICAS_AT_ONCE)
+        if slow and _cores() >= _FEWEST_CORES and jax.process_count() == 1:
             try:
-                started = [_start(stack, signature, share) for share in shares]
-                exports = dict(filter(None, itertools.chain(*itertools.zip_longest(*started))))
+                exports = _start(stack, signature, programs)
+            except _NotBuiltInError:
+                pass
             except Exception as error:
                 logger.warning("A helper can't start, so this takes longer: %s", error)
-        yield exports or dict.fromkeys(programs, no_export)
+        yield exports
 
 
 def _main(folder: Path) -> None:
     gc.disable()  # As `compile_all` does.
-    settings, signature, platform, share = pickle.loads((folder / "job").read_bytes())
+    settings, definitions, signature, platform = pickle.loads((folder / "job").read_bytes())
+    if names := patches.patched(definitions):
+        sys.exit(f"only the engine's own process has the patch to {', '.join(names)}")
     for name, value in jax.config.values.items():
         if not name.startswith("jax_platform") and settings.get(name, value) != value:
             jax.config.update(name, settings[name])
-    for index, program in enumerate(share):
+    for index, program in enumerate(pickle.loads((folder / "share").read_bytes())):
         (folder / "next").write_bytes(pickle.dumps(signature.export(program, platform)))
         (folder / "next").replace(folder / str(index))
         print(flush=True)
