@@ -25,6 +25,7 @@ from pallas_kernels.matmul.tiled import Matmuls
 from pallas_kernels.mla import reference as mla_reference
 from pallas_kernels.mla import sizes
 from pallas_kernels.moe import reference as moe_reference
+from pallas_kernels.moe import routing
 from pallas_kernels.norm import reference as norm_reference
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Kernels:
     # Lays out attention's work for a `RaggedBatch`, once for all the layers of one kind.
     plan_attention: signatures.Planner[AttentionSizes] = dataclasses.field(repr=False)
     attention: signatures.Attention = dataclasses.field(repr=False)
+    route: Callable[..., tuple[jax.Array, jax.Array]] = dataclasses.field(repr=False)
     experts: Callable[..., jax.Array] = dataclasses.field(repr=False)
     head_matmul: Callable[[jax.Array, jax.Array], jax.Array] = dataclasses.field(repr=False)
     # Likewise, for the three operations of MLA that follow.
@@ -76,6 +78,7 @@ REFERENCE = Kernels(
     plan_attention=AttentionPlan,
     # The inner jit traces attention once for all layers.
     attention=jax.jit(attention_reference.attention, static_argnames="scale"),
+    route=jax.jit(routing.route, static_argnames="rule"),
     experts=jax.jit(moe_reference.experts, static_argnames=("count", "activation")),
     head_matmul=moe_reference.head_matmul,
     plan_latent=mla_reference.plan_latent,
@@ -115,6 +118,7 @@ def hopper(interpret: bool = False) -> Kernels:
         add_norm=functools.partial(norm.add_norm, interpret=interpret),
         plan_attention=attention.plan,
         attention=functools.partial(attention.attention, interpret=interpret),
+        route=functools.partial(experts.route, interpret=interpret),
         experts=functools.partial(experts.experts, interpret=interpret),
         head_matmul=functools.partial(experts.head_matmul, interpret=interpret),
         plan_latent=latent.plan_latent,

@@ -15,6 +15,7 @@ from pallas_kernels.delta import reference as delta_reference
 from pallas_kernels.gradients import attention, matmuls, recurrence
 from pallas_kernels.matmul.quantized import Quantized
 from pallas_kernels.mla.sizes import LatentSizes
+from pallas_kernels.moe.routing import RoutingRule, routing_weights
 from pallas_kernels.ragged import RaggedBatch
 
 type _Operation = Callable[..., Any]
@@ -79,6 +80,17 @@ def _matmuls(kernels: Kernels) -> dict[str, _Operation]:
     }
 
 
+def _route(kernels: Kernels) -> _Operation:
+    """The plain form takes the kernel's choice of experts, since a near tie could go either way."""
+
+    def route(logits: jax.Array, bias: Any, real_rows: Any, *, rule: RoutingRule) -> Any:
+        shares, chosen = kernels.route(*jax.lax.stop_gradient((logits, bias)), real_rows, rule=rule)
+        weigh = with_gradient_of(lambda x, y, _: routing_weights(x, y, rule), lambda *x: x[-1])
+        return weigh(logits, chosen, shares), chosen
+
+    return route
+
+
 def _mixers(kernels: Kernels) -> dict[str, _Operation]:
     """Their fourth argument is a plan, and their third a cache that the plain forms ignore."""
 
@@ -123,6 +135,7 @@ def _mixers(kernels: Kernels) -> dict[str, _Operation]:
 _STATIC = {
     "matmul": ["out_dtype"],
     "gated_matmul": ["activation"],
+    "route": ["rule"],
     "experts": ["count", "activation"],
     "head_matmul": [],
     "add_norm": ["eps"],
@@ -140,6 +153,7 @@ def differentiable(kernels: Kernels) -> Kernels:
     A batch must be as `RaggedBatch.uncached` makes it, with no padding rows.
     """
     operations = _matmuls(kernels) | _mixers(kernels)
+    operations["route"] = _route(kernels)
     operations["add_norm"] = with_gradient_of(REFERENCE.add_norm, kernels.add_norm)
     for name, static in _STATIC.items():  # Under `jit`, all layers share one trace.
         operations[name] = jax.jit(operations[name], static_argnames=static)

@@ -3,6 +3,9 @@
 K is cut into splits by the weight's shape alone, and their sums are added first to last. Few rows
 fill the GPU with a thread block for each split, and a second kernel adds those. With many rows one
 thread block takes all the splits, and the bits are the same.
+
+The weight is the left operand. Triton chooses its matmul instruction by that side's rows, and the
+instructions group a sum's terms differently, so the batch must be on the right.
 """
 
 import dataclasses
@@ -156,8 +159,7 @@ def grouped_matmul(
         gather = None if routing.rows is None else routing.rows.ravel()
         rows = len(x if gather is None else gather)
         size = rows // len(matrices)
-    # Triton divides a tile's longer side among the warps. Were that the rows, each warp would
-    # dequantize the same codes.
+    # Four warps take 64 rows of a weight. Fewer rows a warp would dequantize the same codes twice.
     wide = size == 64 and all(isinstance(weight, Words) for weight in weights)
     width = triton.tile_size(n, _WIDTH if wide else _WIDTH // len(weights))
     grid = pl.cdiv(rows, size), pl.cdiv(n, width)
@@ -178,25 +180,25 @@ def grouped_matmul(
     def finish(
         tile: _Tile, sums: list[jax.Array], gains: list[Ref], biases: list[Ref], out: Ref
     ) -> None:
-        sums = [
-            total if gain is None else total * gain[tile.weight_rows][None]
+        sums = [  # Adding zero rounds the product, which might otherwise be fused with the bias.
+            total if gain is None else total * gain[tile.weight_rows][None] + 0.0
             for total, gain in zip(sums, gains, strict=True)
         ]
         for i, bias in enumerate(biases):
             sums[i] += bias[tile.weight_rows][None]
         triton.write(out, tile.places, tile.live, tile.column, gated(activation, *sums))
 
-    def add_splits(split_sums: Callable[[jax.Array], list[jax.Array]]) -> list[jax.Array]:
+    def add_splits(split_sums: Callable[[Any], list[jax.Array]], *shape: int) -> list[jax.Array]:
         if splits == 1:
             return split_sums(jnp.int32(0))
 
         def step(split: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             return jax.tree.map(jnp.add, sums, split_sums(split))
 
-        return jax.lax.fori_loop(0, splits, step, zeros())
+        return jax.lax.fori_loop(0, splits, step, zeros(*shape))
 
-    def zeros() -> list[jax.Array]:
-        return [jnp.zeros((size, width), jnp.float32) for _ in weights]
+    def zeros(*shape: int) -> list[jax.Array]:
+        return [jnp.zeros(shape, jnp.float32) for _ in weights]
 
     def product(
         x: Ref, weights: list[Ref], biases: list[Ref], matrices: Ref, gather: Ref, *outs: Ref
@@ -209,7 +211,7 @@ def grouped_matmul(
             for i, run in enumerate(_runs(weight, tile.weight_rows, tile.inside, unit)):
                 start = unit * UNIT + i * run.shape[1]
                 part = triton.read(x, x_rows, tile.live, start, run.shape[1])
-                total += dot(part, run.astype(x.dtype), transposed=True)
+                total += dot(run.astype(x.dtype), part, transposed=True)
             return total
 
         def step(unit: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
@@ -217,14 +219,15 @@ def grouped_matmul(
 
         def split_sums(split: jax.Array) -> list[jax.Array]:
             end = jnp.minimum((split + 1) * share, units)
-            return jax.lax.fori_loop(split * share, end, step, zeros())
+            return jax.lax.fori_loop(split * share, end, step, zeros(width, size))
 
         @pl.when(tile.in_use)
         def _() -> None:
             if not in_parallel:
-                return finish(tile, add_splits(split_sums), _gains(weights), biases, *outs)
+                sums = [total.T for total in add_splits(split_sums, width, size)]
+                return finish(tile, sums, _gains(weights), biases, *outs)
             for out, total in zip(outs, split_sums(own_split), strict=True):
-                triton.write(out, own_split * rows + tile.places, tile.live, tile.column, total)
+                triton.write(out, own_split * rows + tile.places, tile.live, tile.column, total.T)
 
     def merge(
         parts: list[Ref], gains: list[Ref], biases: list[Ref], matrices: Ref, out: Ref
@@ -235,7 +238,9 @@ def grouped_matmul(
             places = split * rows + tile.places
             return [triton.read(part, places, tile.live, tile.column, width) for part in parts]
 
-        pl.when(tile.in_use)(lambda: finish(tile, add_splits(split_sums), gains, biases, out))
+        @pl.when(tile.in_use)
+        def _() -> None:
+            finish(tile, add_splits(split_sums, size, width), gains, biases, out)
 
     warps = 4 * len(weights) if wide else 4
     launch = functools.partial(triton.launch, warps=warps, large=size == 64, interpret=interpret)

@@ -1,13 +1,30 @@
 """RMS norm on Hopper. Each row has its own thread block, so no sum depends on the row count."""
 
 import functools
+import operator
+from typing import Any
 
 import jax
+import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 
 from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref, pad_to, round_up
+
+type _Row = list[jax.Array]  # In pieces.
+
+
+def _pieces(size: int) -> list[tuple[pl.Slice, Any]]:
+    """A row's columns, with their layouts. The warps share what they can, and each has the rest."""
+    shared = size // 512 * 512 if size >= 1024 or size % 512 == 0 else 0
+    pieces = []
+    if shared:
+        layout = plgpu.Layout.WG_STRIDED((shared,), vec_size=4 if shared % 1024 else 8)
+        pieces.append((pl.ds(0, shared), layout))
+    if rest := size - shared:
+        pieces.append((pl.ds(shared, rest), mosaic.vector_layout(rest)))
+    return pieces
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "interpret"))
@@ -24,37 +41,40 @@ def add_norm(
     """See `reference.add_norm`."""
     rows, hidden_size = x.shape
     padded_size = round_up(hidden_size, 32)
-    # Shared among the warps, the rows and gains of two norms still fit in registers.
-    vectors = (8, 4) if x_weight is None else (8, 4, 2)
-    if vector := next((size for size in vectors if padded_size % (128 * size) == 0), None):
-        layout = plgpu.Layout.WG_STRIDED((padded_size,), vec_size=vector)
-    else:
-        layout = mosaic.vector_layout(padded_size)
+    pieces = _pieces(padded_size)
 
-    def gains(ref: Ref) -> jax.Array:
-        return mosaic.load(ref, layout).astype(jnp.float32)
+    def load(ref: Ref) -> _Row:
+        return [mosaic.load(ref.at[columns], layout) for columns, layout in pieces]
 
-    def norm(row: jax.Array, scale: jax.Array) -> jax.Array:
-        wide = row.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.sum(wide * wide) * (1 / hidden_size) + eps) * scale
-        return normed.astype(x.dtype)
+    def store(ref: Ref, row: _Row) -> None:
+        for (columns, _), piece in zip(pieces, row, strict=True):
+            mosaic.store(ref.at[columns], piece)
+
+    def widened(row: _Row) -> _Row:
+        return [piece.astype(jnp.float32) for piece in row]
+
+    def norm(row: _Row, gains: _Row) -> _Row:
+        wide = widened(row)
+        squares = functools.reduce(operator.add, (jnp.sum(piece * piece) for piece in wide))
+        scale = jax.lax.rsqrt(squares * (1 / hidden_size) + eps)
+        return [(a * scale * gain).astype(x.dtype) for a, gain in zip(wide, gains, strict=True)]
 
     def kernel(
         x_ref: Ref, residual_ref: Ref, weight_refs: Ref, out_ref: Ref, total_ref: Ref
     ) -> None:
         weight_ref, x_weight_ref, factor_ref = weight_refs
         row = jax.lax.axis_index("row")
-        scale = gains(weight_ref)
-        x_scale = None if x_weight_ref is None else gains(x_weight_ref)
+        gains = widened(load(weight_ref))
+        x_gains = None if x_weight_ref is None else widened(load(x_weight_ref))
         multiple = None if factor_ref is None else factor_ref[0]
         mosaic.await_inputs()
-        added = mosaic.load(x_ref.at[row], layout)
-        stream = mosaic.load(residual_ref.at[row], layout)
-        total = (added if x_scale is None else norm(added, x_scale)) + stream
+        added = load(x_ref.at[row])
+        stream = load(residual_ref.at[row])
+        total = list(map(operator.add, added if x_gains is None else norm(added, x_gains), stream))
         if multiple is not None:
-            total = (total.astype(jnp.float32) * multiple).astype(x.dtype)
-        mosaic.store(out_ref.at[row], norm(total, scale))
-        mosaic.store(total_ref.at[row], total)
+            total = [(piece * multiple).astype(x.dtype) for piece in widened(total)]
+        store(out_ref.at[row], norm(total, gains))
+        store(total_ref.at[row], total)
 
     weights = [None if w is None else pad_to(w, padded_size) for w in (weight, x_weight)]
     out_type = jax.ShapeDtypeStruct((rows, padded_size), x.dtype)

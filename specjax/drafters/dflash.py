@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import RaggedBatch
+from pallas_kernels.common.top_k import best
 from specjax.cache.kv_cache import KVCache
 from specjax.drafters.base import CacheLayout, Context
 from specjax.drafters.learned import LearnedDrafter
@@ -16,7 +17,6 @@ from specjax.drafters.packed import Committed
 from specjax.drafters.search import Children, Frontier, best_tree, exactly_best, grow, with_noise
 from specjax.drafters.tree import Tree
 from specjax.layers.rows import pad_rows, unpad_rows
-from specjax.layers.top_k import best
 from specjax.models.dflash import DFlashModel
 from specjax.models.stack import CachedAttend
 

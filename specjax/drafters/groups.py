@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from specjax.layers.top_k import best_numbers
+from pallas_kernels.common.top_k import best_numbers
 
 _MOST_PEERS = 7
 

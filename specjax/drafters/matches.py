@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.common.top_k import best, best_numbers
 from specjax.drafters.base import Context
 from specjax.drafters.groups import Groups
 from specjax.drafters.passages import Passages
 from specjax.drafters.tree import Source
-from specjax.layers.top_k import best, best_numbers
 
 _LONGEST_SCAN = 16  # A scan compares so many tokens at every place.
 _LONGEST_MATCH = 128  # The best places are then measured this far back.

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import Kernels, RaggedBatch
+from pallas_kernels.common.top_k import best, best_numbers
 from specjax.drafters.base import Context
 from specjax.drafters.tree import Tree
-from specjax.layers.top_k import best, best_numbers
 from specjax.sampling.noise import gumbel
 
 _GROUPS = 512

@@ -6,8 +6,8 @@ import enum
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.common.top_k import ranks
 from specjax.drafters.node_sets import ancestor_sets, to_marks
-from specjax.layers.top_k import ranks
 
 
 class Source(enum.IntEnum):

@@ -9,54 +9,23 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels import SWIGLU, Activation, Kernels
-from pallas_kernels.common.ordered import ordered_sum, unfused_multiply
+from pallas_kernels.common.ordered import unfused_multiply
+from pallas_kernels.moe.routing import RoutingRule
 from specjax.layers.mlp import DenseConfig, GatedMlp
-from specjax.layers.top_k import best
 from specjax.parallel.collectives import Rank, shard_mapped
 from specjax.parallel.sharding import weight
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MoEConfig:
+class MoEConfig(RoutingRule):
     count: int
-    top: int  # The number of experts that each token is routed to.
     width: int
     shared_width: int = 0  # The intermediate size of the shared expert, or 0 without one.
-    sigmoid: bool = False  # Sigmoid scores, with a bias used only for selection. Else softmax.
-    groups: int = 1  # Group-limited routing: a token's experts come from its best `top_groups`.
-    top_groups: int = 1
-    normalized: bool = True  # A token's routing weights add up to `scale`.
-    scale: float = 1.0
     activation: Activation = SWIGLU  # Of the shared expert too.
     shared_gate: bool = False  # The shared expert's share is the sigmoid of a projection, not 1.
-    logit_scale: float = 1.0  # Multiplies the router's logits.
     expert_scales: bool = False  # Each expert has a learned factor for its routing weight.
     biases: bool = False  # The router and the experts' three matrices have them.
     grain: int = 1  # As in `DenseConfig`, for the devices that share an expert.
-
-
-def route(
-    config: MoEConfig, logits: jax.Array, bias: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """float32 [rows, count] -> each row's experts and routing weights, both [rows, top]."""
-    if config.logit_scale != 1:
-        logits = unfused_multiply(logits, config.logit_scale)
-    if config.sigmoid:
-        scores = jax.nn.sigmoid(logits)
-    else:
-        scores = jnp.exp(logits - logits.max(axis=1, keepdims=True))
-        scores /= ordered_sum(scores)[:, None]
-    biased = scores if bias is None else scores + bias
-    if config.top_groups < config.groups:
-        grouped = biased.reshape(len(logits), config.groups, -1)
-        _, kept = best(ordered_sum(best(grouped, 2)[0]), config.top_groups)
-        is_kept = (kept[..., None] == jnp.arange(config.groups)).any(axis=1)
-        biased = jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(logits.shape)
-    _, chosen = best(biased, config.top)
-    routing_weights = jnp.take_along_axis(scores, chosen, axis=1)
-    if config.normalized:
-        routing_weights /= ordered_sum(routing_weights)[:, None] + 1e-20
-    return chosen, routing_weights * config.scale
 
 
 def _stacked(param: nnx.Param) -> Any:
@@ -122,11 +91,13 @@ class MoE(nnx.Module):
             kernels, part, self, x, x if router_input is None else router_input, rows
         )
 
-    def _route(self, kernels: Kernels, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _route(
+        self, kernels: Kernels, x: jax.Array, real_rows: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         offsets = None if self.biases is None else self.biases.router[...]
         logits = kernels.matmul(x, self.router.get_value(), offsets, out_dtype=jnp.float32)
         bias = None if self.router_bias is None else self.router_bias[...]
-        chosen, routing_weights = route(self.config, logits, bias)
+        routing_weights, chosen = kernels.route(logits, bias, real_rows, rule=self.config)
         if self.expert_scales is not None:
             routing_weights *= self.expert_scales[...][chosen]
         return chosen, routing_weights
@@ -137,9 +108,8 @@ class MoE(nnx.Module):
         """Every device routes every row, and runs those that chose one of its own experts."""
         kernels = rank.kernels
         local_experts = self.config.count // rank.size("expert")
-        chosen, routing_weights = self._route(kernels, router_input)
+        chosen, routing_weights = self._route(kernels, router_input, real_rows)
         chosen -= rank.index("expert") * local_experts
-        chosen = jnp.where(jnp.arange(len(x))[:, None] < real_rows, chosen, -1)
         y = kernels.experts(
             x,
             chosen,

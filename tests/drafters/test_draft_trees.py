@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from scipy.special import log_expit, log_softmax
 
+from pallas_kernels.common.top_k import best, best_by_blocks
 from specjax import Drafter, SamplingParams, Tree
 from specjax.drafters.prompt_lookup import WithPromptLookup
 from specjax.drafters.search import TreeShape, best_tree, grow, likeliest
-from specjax.layers.top_k import best, best_by_blocks
 from tests.support import oracle
 from tests.support.drafting import (
     CHAIN,

@@ -67,7 +67,7 @@ def test_a_block_passes_over_idle_windows(kernels, small_card, quantized):
     x, starts = normal(0, 5 * 64, 256), [128, -1, -1, 0, 64]
     weight = random_weight("int4", 192, 256) if quantized else normal(1, 192, 256)
     plain = decoded(weight) if quantized else wide(weight)
-    got = untraced(kernels.matmul)(x, weight, windows=Windows(jnp.array(starts), 64))
+    got = untraced(kernels.matmul)(x, weight, windows=Windows(jnp.array(starts), 64, 1))
     for tile, start in enumerate(starts):
         rows = slice(64 * tile, 64 * tile + 64)
         if start >= 0:

@@ -7,6 +7,7 @@ import pytest
 
 from pallas_kernels import REFERENCE, SWIGLU
 from pallas_kernels.common.ordered import ordered_sum
+from pallas_kernels.moe.routing import RoutingRule
 from pallas_kernels.moe.tiles import into_tiles
 from tests.kernels.numbers import BF16_ERROR, CLAMPED, activated, error, normal, wide
 from tests.kernels.test_quantized import decoded, random_weight
@@ -45,6 +46,42 @@ def expected(x, chosen, shares, weights, biases=None, activation=SWIGLU):
             inner = activated(activation, g + offsets[0][expert], u + offsets[1][expert])
             result[row] += shares[row, slot] * (down[expert] @ inner + offsets[2][expert])
     return result
+
+
+def routed(logits, bias, rule):
+    scores = np.exp(wide(logits) * rule.logit_scale)
+    scores /= 1 + scores if rule.sigmoid else scores.sum(axis=1, keepdims=True)
+    grouped = (scores + bias).reshape(len(scores), rule.groups, -1)
+    worst_first = np.argsort(np.sort(grouped)[..., -2:].sum(axis=2))
+    np.put_along_axis(grouped, worst_first[:, : -rule.top_groups, None], -np.inf, axis=1)
+    chosen = np.argsort(-grouped.reshape(scores.shape), kind="stable")[:, : rule.top]
+    shares = np.take_along_axis(scores, chosen, axis=1)
+    total = shares.sum(axis=1, keepdims=True) if rule.normalized else 1
+    return rule.scale * shares / total, chosen
+
+
+@pytest.mark.parametrize(
+    ("count", "rule"),
+    [
+        (32, RoutingRule(top=4)),
+        (10, RoutingRule(top=3, normalized=False, logit_scale=0.5)),
+        (256, RoutingRule(top=8, sigmoid=True, groups=8, top_groups=4, scale=2.5)),
+        (12, RoutingRule(top=2, sigmoid=True, groups=3, top_groups=1)),
+    ],
+)
+def test_routing(kernels, count, rule):
+    """The bias makes scores negative, and a group that is left out loses even to those."""
+    generator = np.random.default_rng(count)
+    logits = generator.standard_normal((5, count), np.float32)
+    bias = generator.standard_normal(count, np.float32) / 4 - 2 if rule.sigmoid else None
+    logits[1, 2:] = logits[1, 1]
+    wanted_shares, wanted = routed(logits, 0 if bias is None else bias, rule)
+    logits[3] = np.nan
+    shares, chosen = map(np.asarray, kernels.route(logits, bias, 4, rule=rule))
+    np.testing.assert_array_equal(chosen[:3], wanted[:3])
+    np.testing.assert_allclose(shares[:3], wanted_shares[:3], rtol=2e-6)
+    assert chosen[3:].tolist() == [list(range(rule.top)), [-1] * rule.top]
+    np.testing.assert_array_equal(kernels.route(logits[2:3], bias, 1, rule=rule)[0], shares[2:3])
 
 
 @pytest.mark.parametrize(("first", "second"), [("fp8", "int4"), ("fp4", "bfloat16")])

@@ -21,7 +21,6 @@ from specjax import (
 from specjax.drafters import learned, search
 from specjax.eval.roofline import step_bytes
 from specjax.layers import moe
-from specjax.layers.moe import MoEConfig, route
 from specjax.loading.convert import convert
 from specjax.loading.drafters.build import build_drafter
 from specjax.loading.families.config import read_config
@@ -96,15 +95,6 @@ def test_trees_select_and_commit_as_plain_decoding_does():
             results = engine.generate(prompts, params)
     assert_same_output(engine, results, expected)
     assert min(result.accept_length for result in results) > 1.2
-
-
-def test_a_group_that_is_left_out_loses_even_to_negative_scores():
-    config = MoEConfig(count=4, top=2, width=1, sigmoid=True, groups=2, top_groups=1, scale=2)
-    logits, bias = jnp.array([[0.0, 1.0, 2.0, 3.0]]), jnp.array([-2.0, -3.0, -9.0, -9.0])
-    chosen, shares = jax.jit(route, static_argnums=0)(config, logits, bias)
-    scores = 1 / (1 + np.exp(-np.array([0, 1])))
-    assert chosen.tolist() == [[0, 1]]
-    np.testing.assert_allclose(shares[0], 2 * scores / scores.sum(), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -198,8 +188,8 @@ def test_random_weights_spread_a_requests_tokens_over_the_experts(monkeypatch):
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1}
     sizes |= {"vocab_size": 4096, "eos_token_id": 1}
     model = load_model("qwen3-30b-a3b", load_format="dummy", json_model_override_args=sizes)
-    routes, route = [], moe.route
-    monkeypatch.setattr(moe, "route", lambda *x: routes.append(route(*x)) or routes[-1])
+    routes, route = [], moe.MoE._route
+    monkeypatch.setattr(moe.MoE, "_route", lambda *x: routes.append(route(*x)) or routes[-1])
 
     @jax.jit
     def last_choices(model, tokens):

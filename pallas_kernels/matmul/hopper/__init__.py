@@ -41,15 +41,16 @@ def _quantized_matmul(
         raise ValueError(f"the weight was prepared for {like.dtype}, not {x.dtype}")
     if like.columns is not None:
         x = x[:, like.columns]
-    rows = padded_rows(len(x)) if windows is None else len(x)
+    real_rows = len(x) if windows is None else windows.rows(x)
+    rows = padded_rows(real_rows) if windows is None else real_rows
     n = like.shape[0] if windows is None else windows.size
     tile_rows = rows if windows is None else rows // len(windows.starts)
     many = tile_rows >= quantized_many_rows.FEWEST_ROWS
     kernel = quantized_many_rows.matmul if many else quantized_few_rows.matmul
     out = jax.ShapeDtypeStruct((rows, round_up(n, GRAIN)), out_dtype)
-    padded = pad_to(x, rows, round_up(x.shape[1], 64))
+    padded = pad_to(x, rows if windows is None else len(x), round_up(x.shape[1], 64))
     biases = [pad_to(bias, len(like.gains)) for bias in biases]
-    return kernel(padded, weights, biases, epilogue, out, interpret, windows)[: len(x), :n]
+    return kernel(padded, weights, biases, epilogue, out, interpret, windows)[:real_rows, :n]
 
 
 def _dispatch(x: jax.Array, weights: Sequence[Weight], *rest: Any) -> jax.Array:

@@ -104,7 +104,7 @@ def matmul(
     """
     real_rows = len(x)
     real_n, real_k = weights[0].shape
-    rows = padded_rows(real_rows)
+    rows = x_rows = padded_rows(real_rows)
     n = round_up(real_n, GRAIN)
     k = round_up(real_k, 64)
     as_stored = (n, k) == (real_n, real_k) and windows is None and heads == 1
@@ -112,7 +112,8 @@ def matmul(
     biases = [pad_to(bias, n) for bias in biases]
     window_rows = None
     if windows is not None:
-        rows = real_rows
+        x_rows = len(x)
+        real_rows = rows = windows.rows(x)
         real_n = n = windows.size
         window_rows = rows // len(windows.starts)
     tiles = choose_tiles(rows, n, k, len(weights), window_rows, heads)
@@ -143,7 +144,7 @@ def matmul(
         ring = Ring(*barriers)
 
         def fetch(work: WorkTile) -> None:
-            in_x = pl.ds(work.row_tile * tiles.rows, tiles.rows)
+            in_x = pl.ds(work.x_tile * tiles.rows, tiles.rows)
             in_weight = pl.ds(pl.multiple_of(work.window + work.n_tile * tiles.n, GRAIN), tiles.n)
             head = jax.lax.div(work.n_tile * tiles.n, n // heads) if heads > 1 else 0
 
@@ -223,5 +224,5 @@ def matmul(
             "barriers": Ring.scratch(tiles.stages, len(weights) + 1, tiles.consumers, paired),
         },
         interpret=interpret,
-    )(windows, pad_to(x, rows, heads * k), weights, biases)
+    )(windows, pad_to(x, x_rows, heads * k), weights, biases)
     return out[:real_rows, :real_n]

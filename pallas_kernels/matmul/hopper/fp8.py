@@ -135,7 +135,7 @@ class _Block:
 
     def fetch(self, work: WorkTile) -> None:
         tiles = self.tiles
-        in_x = pl.ds(work.row_tile * tiles.rows, tiles.rows)
+        in_x = pl.ds(work.x_tile * tiles.rows, tiles.rows)
         in_weight = pl.ds(pl.multiple_of(work.window + work.n_tile * tiles.n, 16), tiles.n)
         slots = self.x_scales_smem.shape[-1]
 
@@ -152,7 +152,7 @@ class _Block:
             source = self.x.at[in_x, pl.ds(step * tiles.blocks * BLOCK, tiles.blocks * BLOCK)]
             into = self.x_smem.at[pl.ds(stage * tiles.rows, tiles.rows)]
             plgpu.copy_gmem_to_smem(source, into, full)
-            source = self.x_scales.at[blocks, pl.ds(work.row_tile * slots, slots)]
+            source = self.x_scales.at[blocks, pl.ds(work.x_tile * slots, slots)]
             plgpu.copy_gmem_to_smem(source, self.x_scales_smem.at[stage], full)
 
     def _add_stage(
@@ -263,10 +263,12 @@ def matmul(
     k = len(weights[0].codes) * BLOCK
     real_n = weights[0].shape[0]
     biases = [pad_to(bias, n) for bias in biases]
-    rows = dense.padded_rows(len(x))
+    real_rows = len(x)
+    rows = x_rows = dense.padded_rows(real_rows)
     window_rows = None
     if windows is not None:
-        rows = len(x)
+        x_rows = len(x)
+        real_rows = rows = windows.rows(x)
         real_n = n = windows.size
         window_rows = rows // len(windows.starts)
     tiles = choose_tiles(rows, n, k, len(weights), window_rows)
@@ -288,7 +290,7 @@ def matmul(
             lambda consumer: schedule.run(windows_ref, functools.partial(block.multiply, consumer)),
         )
 
-    inputs = round_rows(pad_to(x, rows, k), tiles.rows, interpret)
+    inputs = round_rows(pad_to(x, x_rows, k), tiles.rows, interpret)
     copies = len(jax.tree.leaves([inputs, [(w.codes, w.scales) for w in weights]]))
     out = jax.ShapeDtypeStruct((rows, n), out_dtype)
     return mosaic.launch(
@@ -305,4 +307,4 @@ def matmul(
             "barriers": Ring.scratch(tiles.stages, copies, tiles.consumers, paired),
         },
         interpret=interpret,
-    )(windows, *inputs, weights, biases)[: len(x), :real_n]
+    )(windows, *inputs, weights, biases)[:real_rows, :real_n]

@@ -30,6 +30,7 @@ class WorkTile:
     """One output tile."""
 
     row_tile: jax.Array
+    x_tile: jax.Array  # Which tile of the input's rows it takes.
     n_tile: jax.Array
     window: jax.Array | int  # The weight's row that gives the output's first column.
     first_step: jax.Array  # The step of the thread block's `Ring` at which this tile starts.
@@ -56,11 +57,11 @@ class Schedule:
             # Blocks that run together share the weight if they can, and otherwise their rows.
             if windows_ref is None:
                 n_tile, row_tile = divide(index, self.row_tiles)
-                body(WorkTile(row_tile, n_tile, 0, step))
+                body(WorkTile(row_tile, row_tile, n_tile, 0, step))
                 return step + self.steps
             row_tile, n_tile = divide(index, self.n_tiles)
-            window = windows_ref.starts[row_tile]
-            pl.when(window >= 0)(lambda: body(WorkTile(row_tile, n_tile, window, step)))
+            window, x_tile = windows_ref.of_tile(row_tile)
+            pl.when(window >= 0)(lambda: body(WorkTile(row_tile, x_tile, n_tile, window, step)))
             return jax.lax.select(window >= 0, step + self.steps, step)
 
         block = jax.lax.axis_index("block")

@@ -97,7 +97,7 @@ def matmul(
 ) -> jax.Array:
     """As `dense.matmul`, with all the arrays padded."""
     like = weights[0]
-    rows, k = x.shape
+    rows, k = out.shape[0], x.shape[1]
     splits = Splits.of(like, windows)
     # The interpreter can't read another block's memory.
     tiles = choose_tiles(rows, like, len(weights), splits, windows, clusters=not interpret)
@@ -110,6 +110,7 @@ def matmul(
 
     def run_tile(
         window: jax.Array | None,
+        x_tile: jax.Array,
         x_ref: Ref,
         weight_refs: Ref,
         gain_refs: Ref,
@@ -147,7 +148,7 @@ def matmul(
             in_k = jax.lax.rem(step, steps) if tiles.sweep > 1 else step
             for i in range(pieces):  # Past K the weights are zero, so any part of x will do.
                 start = jnp.minimum(in_k * pieces + i, k // piece - 1) * piece
-                source = x_ref.at[my_rows, pl.ds(start, piece)]
+                source = x_ref.at[pl.ds(x_tile * tiles.rows, tiles.rows), pl.ds(start, piece)]
                 plgpu.copy_gmem_to_smem(source, x_smem.at[stage, i], arrived.at[stage])
 
         def accumulate(split: jax.Array, *accs: Ref) -> _Sums:
@@ -212,10 +213,11 @@ def matmul(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def kernel(windows_ref: Ref, *refs: Ref, **scratch: Ref) -> None:
+        tile = jax.lax.axis_index("rows")
         if windows_ref is None:
-            return run_tile(None, *refs, **scratch)
-        window = windows_ref.starts[jax.lax.axis_index("rows")]
-        pl.when(window >= 0)(functools.partial(run_tile, window, *refs, **scratch))
+            return run_tile(None, tile, *refs, **scratch)
+        window, x_tile = windows_ref.of_tile(tile)
+        pl.when(window >= 0)(functools.partial(run_tile, window, x_tile, *refs, **scratch))
 
     w_smem = stage_buffers(like, (tiles.stages,), tiles.units)
     exchange = [plgpu.SMEM((tiles.rows // 8, MMA_ROWS, 8), jnp.float32)] * len(weights)

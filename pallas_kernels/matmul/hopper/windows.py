@@ -10,10 +10,21 @@ from pallas_kernels.common.mosaic import MMA_ROWS
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    """The result is [rows, size]. Starts and size are multiples of the kernel's `GRAIN`."""
+    """The result is [rows, size]. A window's ends are multiples of the kernel's `GRAIN`."""
 
     starts: jax.Array  # int32 [tiles]. A tile with a negative start is neither read nor written.
     size: int = dataclasses.field(metadata={"static": True})
+    unit: int = dataclasses.field(metadata={"static": True})  # The weight's rows in a start of 1.
+    # Whether every tile takes all of x. Otherwise x has each tile's own rows, one after another.
+    share_x: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def rows(self, x: jax.Array) -> int:
+        """Of the result."""
+        return len(x) * (len(self.starts) if self.share_x else 1)
+
+    def of_tile(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """In a kernel: the weight's first row for a tile, and which tile of x it takes."""
+        return self.starts[tile] * self.unit, tile * (0 if self.share_x else 1)
 
 
 def read_once(rows: int, tile_rows: int, windows: Windows | None) -> bool:

@@ -1,6 +1,7 @@
 """The MoE and per-head matmuls on Hopper, built on the ordinary matmul kernels.
 
 Rows are sorted into tiles of one expert each, and a tile takes that expert's window of the weight.
+A few rows aren't sorted: every expert that was chosen takes them all, which costs no more.
 The order of a sum depends only on the expert's shape, so a row's result is the same in any tile.
 """
 
@@ -14,8 +15,13 @@ from pallas_kernels.common.mosaic import MMA_ROWS, pad_to, round_up
 from pallas_kernels.matmul.gating import SWIGLU, Activation
 from pallas_kernels.matmul.hopper import Weight, dense, gated_matmul, matmul, packed
 from pallas_kernels.matmul.hopper.windows import Windows
+from pallas_kernels.moe.hopper.routing import distinct, route
 from pallas_kernels.moe.reference import Biases
 from pallas_kernels.moe.tiles import into_tiles, weighted_sum
+
+__all__ = ["experts", "head_matmul", "route"]
+
+_MOST_UNSORTED_ROWS = 16
 
 
 def _tile_rows(choices: int, count: int) -> int:
@@ -30,14 +36,15 @@ def _grouped_matmul(
     count: int,
     weights: Sequence[Weight],
     biases: Sequence[jax.Array],
+    share_x: bool = False,
 ) -> jax.Array:
-    """Each tile of x [tiles * rows, K] times its expert's matrices -> [tiles * rows, N]."""
+    """Each tile of x times its expert's matrices -> [tiles * rows, N]. See `Windows`."""
     total = weights[0].shape[0]
     plain = [isinstance(w, jax.Array) for w in weights]
     n = total // count
     grain = dense.GRAIN if all(plain) else packed.GRAIN
     if n % grain == 0:
-        return operation(x, *weights, *biases, windows=Windows(expert_ids * n, n))
+        return operation(x, *weights, *biases, windows=Windows(expert_ids, n, n, share_x))
 
     # The experts aren't aligned to tiles. Take a wider window, and drop the neighbours' columns.
     weights = [
@@ -47,11 +54,10 @@ def _grouped_matmul(
     biases = [pad_to(bias, round_up(total, grain)) for bias in biases]
     size = round_up(max(expert * n % grain for expert in range(count)) + n, grain)
     starts = jnp.minimum(expert_ids * n // grain * grain, round_up(total, grain) - size)
-    wide = operation(x, *weights, *biases, windows=Windows(starts, size)).reshape(
-        len(expert_ids), -1, size
-    )
+    wide = operation(x, *weights, *biases, windows=Windows(starts, size, 1, share_x))
+    wide = wide.reshape(len(expert_ids), -1, size)
     trim = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=n, axis=1)
-    return jax.vmap(trim)(wide, expert_ids * n - starts).reshape(len(x), n)
+    return jax.vmap(trim)(wide, expert_ids * n - starts).reshape(-1, n)
 
 
 @functools.partial(jax.jit, static_argnames=("count", "activation", "interpret"))
@@ -69,15 +75,21 @@ def experts(
     interpret: bool = False,
 ) -> jax.Array:
     """See `reference.experts`."""
-    # A token chooses an expert at most once, so no tile needs more rows than `x` has.
-    tiles = into_tiles(chosen, count, min(_tile_rows(chosen.size, count), round_up(len(x), 8)))
+    rows = round_up(len(x), 8)
+    if unsorted := rows <= _MOST_UNSORTED_ROWS:
+        expert_ids, tile = distinct(chosen, count, interpret)
+        inputs = pad_to(x, rows, x.shape[1])
+        places = tile * rows + jnp.arange(len(x))[:, None]
+    else:
+        # A token chooses an expert at most once, so no tile needs more rows than `x` has.
+        tiles = into_tiles(chosen, count, min(_tile_rows(chosen.size, count), rows))
+        expert_ids, inputs, places = tiles.experts, x[tiles.rows.ravel()], tiles.places
     gated = functools.partial(gated_matmul, activation=activation, interpret=interpret)
     plain = functools.partial(matmul, interpret=interpret)
     offsets = biases or ()
-    inputs = x[tiles.rows.ravel()]
-    inner = _grouped_matmul(gated, inputs, tiles.experts, count, [gate, up], offsets[:2])
-    outputs = _grouped_matmul(plain, inner, tiles.experts, count, [down], offsets[2:])
-    return weighted_sum(outputs, tiles.places, shares)
+    inner = _grouped_matmul(gated, inputs, expert_ids, count, [gate, up], offsets[:2], unsorted)
+    outputs = _grouped_matmul(plain, inner, expert_ids, count, [down], offsets[2:])
+    return weighted_sum(outputs, places, shares)
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
