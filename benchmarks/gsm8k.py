@@ -33,7 +33,8 @@ from specjax.eval.report import Report, show
 from specjax.loading.fingerprint import digest
 from specjax.loading.hub import locate
 
-CARDS = {"SmolLM2-1.7B-Instruct": 48.2, "SmolLM2-360M-Instruct": 7.43}  # 5-shot, in percent.
+# 5-shot, in percent. SmolLM3-3B's card has a figure only for its base model.
+CARDS = {"SmolLM2-1.7B-Instruct": 48.2, "SmolLM2-360M-Instruct": 7.43, "SmolLM3-3B": 67.63}
 USUAL = {
     "dtype": "bfloat16",
     "context_length": 4096,
@@ -94,6 +95,7 @@ def model_checksums(args: argparse.Namespace) -> list[str]:
 
 def by_engine(name: str, options: dict, exam: Exam, journal: Journal) -> None:
     with Engine(**options) as engine:
+        engine.warm_up(reuse=True)
         clients = 2 * engine.max_running_requests
         asyncio.run(run_exam(targets.of_engine(engine), exam, journal, name, clients))
 

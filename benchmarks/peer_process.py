@@ -16,13 +16,15 @@ def vllm(**options: object) -> Callable[..., list[int]]:
 
     engine = LLM(**options)
 
-    def count_tokens(prompts: list[list[int]], lengths: list[int], stop_ids: list[int]) -> list:
-        greedy = {"temperature": 0, "detokenize": False, "ignore_eos": not stop_ids}
-        params = [SamplingParams(max_tokens=n, stop_token_ids=stop_ids, **greedy) for n in lengths]
+    def count_tokens(
+        prompts: list[list[int]], lengths: list[int], stop_ids: list[int], **sampling: object
+    ) -> list:
+        common = {"temperature": 0, "detokenize": False, "ignore_eos": not stop_ids} | sampling
+        params = [SamplingParams(max_tokens=n, stop_token_ids=stop_ids, **common) for n in lengths]
         results = engine.generate(
             [{"prompt_token_ids": x} for x in prompts], params, use_tqdm=False
         )
-        return [len(result.outputs[0].token_ids) for result in results]
+        return [len(sample.token_ids) for result in results for sample in result.outputs]
 
     return count_tokens
 

@@ -54,10 +54,13 @@ class Peer:
             raise EngineError(f"{self._name} ended with status {self._process.wait()}")
         return json.loads(reply)
 
-    def generate(self, prompts: list[list[int]], params: list[SamplingParams]) -> Run:
+    def generate(
+        self, prompts: list[list[int]], params: list[SamplingParams], **sampling: object
+    ) -> Run:
+        """Greedy, unless vLLM's own `sampling` parameters say otherwise."""
         lengths = [own.max_new_tokens for own in params]
         stop_ids = list(params[0].stop_token_ids)
-        seconds, counts = self.call(prompts=prompts, lengths=lengths, stop_ids=stop_ids)
+        seconds, counts = self.call(prompts=prompts, lengths=lengths, stop_ids=stop_ids, **sampling)
         return Run(seconds, [(count, None) for count in counts])
 
     def close(self) -> None:

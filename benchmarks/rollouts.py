@@ -5,12 +5,17 @@
 Every way gives the same tokens and logprobs. "Apart" sends each sample as a prompt of its own with
 its seed, so that it can't draft from its group. With --disable-adaptive-width whole trees are
 verified, and the accept lengths don't depend on the clock.
+
+With --peer-python, vLLM samples the same prompts in plain decoding, with logprobs and its prefix
+cache. Its answers are others, so compare the tokens a second.
 """
 
 import argparse
 import dataclasses
 import sys
+from contextlib import closing
 
+from benchmarks.peers import Peer
 from specjax import Engine, SamplingParams, flags
 from specjax.eval import prompts
 from specjax.eval.report import Report, engine_facts, show
@@ -24,6 +29,7 @@ HEADINGS = {
     "accept_length": "Accept length",
     "rows_per_token": "Rows a token",
 }
+_VLLM_CACHE_BYTES = 8 * 2**30
 NO_TREE = dict.fromkeys(
     f"speculative_{x}" for x in ("draft_model_path", "num_steps", "eagle_topk", "num_draft_tokens")
 )
@@ -33,7 +39,32 @@ def fastest(
     engine: Engine, ids: list[list[int]], params: list[SamplingParams], repeats: int
 ) -> Run:
     """In the first run the engine learns its steps' costs, as in a trainer's first step."""
+    engine.warm_up(reuse=True)
     return min((run_engine(engine, ids, params) for _ in range(repeats)), key=lambda x: x.seconds)
+
+
+def by_vllm(args: argparse.Namespace, engine: Engine, ids: list[list[int]]) -> Run:
+    options = {
+        "model": engine.options.model_path,
+        "max_model_len": engine.options.context_length,
+        "max_num_seqs": engine.max_running_requests,
+        "gpu_memory_utilization": 0.02,  # What must be free at its start. The pool's size is given.
+        "kv_cache_memory_bytes": _VLLM_CACHE_BYTES,
+    }
+    sampling = {
+        "n": args.samples,
+        "temperature": args.temperature,
+        "logprobs": 0,
+        "ignore_eos": False,
+    }
+    params = [SamplingParams(max_new_tokens=args.max_new_tokens)] * len(ids)
+    with closing(Peer(args.peer_python, "vllm", **options)) as peer:
+        runs = [peer.generate(ids, params, **sampling) for _ in range(args.repeats)]
+    return max(runs, key=speed)
+
+
+def speed(run: Run) -> float:
+    return run.tokens / run.seconds
 
 
 def measure(args: argparse.Namespace) -> int:
@@ -56,19 +87,21 @@ def measure(args: argparse.Namespace) -> int:
         runs["Drafts, in groups"] = fastest(engine, ids, grouped, args.repeats)
     with engine.sibling(speculative_algorithm="NONE", **NO_TREE) as plain:
         runs = {"Plain": fastest(plain, ids, grouped, args.repeats)} | runs
+    first, *others = ([(x.token_ids, x.logprobs) for x in run.results] for run in runs.values())
+    if args.peer_python:
+        runs["vLLM"] = by_vllm(args, engine, ids)
 
     rows = [
         {
             "way": way,
             "seconds": run.seconds,
-            "tokens_per_s": run.tokens / run.seconds,
-            "speed_up": runs["Plain"].seconds / run.seconds,
+            "tokens_per_s": speed(run),
+            "speed_up": speed(run) / speed(runs["Plain"]),
             "accept_length": run.accept_length,
-            "rows_per_token": run.rows / run.tokens,
+            "rows_per_token": run.rows / run.tokens or None,
         }
         for way, run in runs.items()
     ]
-    first, *others = ([(x.token_ids, x.logprobs) for x in run.results] for run in runs.values())
     identical = all(other == first for other in others)
     results = runs["Drafts, in groups"].results
     shared = sum(x.cached_tokens for x in results) / sum(x.prompt_tokens for x in results)
@@ -89,6 +122,7 @@ if __name__ == "__main__":
     parser.add_argument("--max-new-tokens", type=int, default=512)
     parser.add_argument("--temperature", type=float, default=1.0)
     parser.add_argument("--repeats", type=int, default=3, help="of each way; the fastest counts")
+    parser.add_argument("--peer-python", metavar="PYTHON", help="a Python with vLLM")
     parser.add_argument("--json", action="store_true")
     flags.add_engine_flags(parser)
     parser.set_defaults(run=measure)

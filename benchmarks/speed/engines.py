@@ -47,7 +47,10 @@ class InProcess:
         self.engine = engine = Engine(**options, mem_fraction_static=1.0)
         if engine.pool_tokens + engine.options.page_size <= options["max_total_tokens"]:
             raise EngineError(f"memory is left for only {engine.pool_tokens} tokens of KV cache")
-        engine.warm_up(reuse=True)
+        self.warm_up(setup)
+
+    def warm_up(self, setup: Setup) -> None:
+        self.engine.warm_up(reuse=True)
 
     def __call__(self, *requests: Any) -> Run:
         run = run_engine(self.engine, *requests)

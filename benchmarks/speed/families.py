@@ -1,14 +1,18 @@
 """The families with windows or recurrent layers, each against what the device allows."""
 
+import functools
 from collections.abc import Iterator
 
 import jax
 
 from benchmarks.speed import engines, workloads
-from benchmarks.speed.engines import InProcess, Options
+from benchmarks.speed.engines import InProcess
 from benchmarks.speed.setup import Figures, Setup
+from specjax import Engine, SamplingParams
 from specjax.eval import roofline
+from specjax.eval.prompts import random_prompts
 from specjax.eval.round_cost import FreeDrafts
+from specjax.eval.timing import run_engine
 from specjax.layers.mlp import GatedMlp
 from specjax.models.decoder import Decoder
 from specjax.models.stack import Layer
@@ -17,15 +21,51 @@ SHAPES = "qwen3.5-27b", "qwen3.5-35b-a3b", "gpt-oss-20b", "gemma-4-31b"
 BATCHES = 1, 32
 PROMPT = 8192
 _NODES = 16
+_DEPTHS = {"chain": 15, "tree": 7}
 _MEAN_CONTEXT = 1024  # Over the steps that `workloads.rounds` times.
 _CHUNK = 2048  # An engine's, on a GPU.
 _LONG_REQUEST = 65_536
 
 
-def with_free_drafts(options: Options, setup: Setup, depth: int) -> InProcess:
-    """Every round verifies a whole tree that costs nothing to draft, and commits one token."""
-    forced = {"drafter": FreeDrafts(_NODES, depth), "force_single_token_verify": True}
-    return InProcess(options | forced | {"speculative_algorithm": "AUTO"}, setup)
+class Family(InProcess):
+    """It compiles only the steps that the workloads take, since deep models compile slowly."""
+
+    def warm_up(self, setup: Setup) -> None:
+        for batch in setup.sizes(*BATCHES):
+            _prime(self.engine, setup.size(workloads.ROUND_PROMPT), batch)
+        _prime(self.engine, setup.size(PROMPT), 1)
+
+
+class WithTrees(Family):
+    """It also has engines whose rounds verify a tree that is free to draft, and commit a token."""
+
+    def warm_up(self, setup: Setup) -> None:
+        super().warm_up(setup)
+        context = setup.size(workloads.ROUND_PROMPT) + 256
+        forced = {"force_single_token_verify": True, "max_running_requests": 1}
+        forced |= {"max_total_tokens": context, "context_length": context}
+        self.drafting = {
+            name: self.engine.sibling(drafter=FreeDrafts(_NODES, depth), **forced)
+            for name, depth in _DEPTHS.items()
+        }
+        for engine in self.drafting.values():
+            _prime(engine, setup.size(workloads.ROUND_PROMPT), 1)
+
+
+def _prime(engine: Engine, length: int, batch: int) -> None:
+    params = SamplingParams(max_new_tokens=2, temperature=0, ignore_eos=True)
+    engine.generate(random_prompts(engine, [length] * batch), params)
+
+
+def trees(timed: WithTrees, setup: Setup) -> Iterator[Figures]:
+    def round_ms(engine: Engine) -> float:
+        (figures,) = workloads.rounds(functools.partial(run_engine, engine), setup, [1])
+        return figures["round_ms_1"]
+
+    plain = round_ms(timed.engine)
+    for name, engine in timed.drafting.items():
+        forced = round_ms(engine)
+        yield {f"round_ms_{name}": forced, f"cost_of_{name}": forced / plain}
 
 
 def steps(timed: InProcess, setup: Setup) -> Iterator[Figures]:

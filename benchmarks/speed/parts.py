@@ -115,7 +115,8 @@ def _long(setup: Setup, **model: Any) -> Options:
     return _random(setup, rope_scaling=_YARN, **model) | _capacity(1, context, context)
 
 
-def _family(setup: Setup, shape: str, requests: int) -> Options:
+def _family(setup: Setup, shape: str) -> Options:
+    requests = max(families.BATCHES)
     context = setup.size(families.PROMPT) + 64
     tokens = max(context, setup.size(requests * 1152))
     return _random(setup, shape=shape) | _capacity(setup.size(requests), tokens, context)
@@ -208,13 +209,10 @@ def _family_parts() -> Iterator[tuple[str, Part]]:
         timed = {"steps": families.steps, "cache": families.cache}
         if shape in ("qwen3.5-27b", "gemma-4-31b"):
             timed["prefill"] = families.prefill
-        options = partial(_family, shape=shape, requests=max(families.BATCHES))
-        yield shape, part(options, engines.InProcess, timed)
-    step = {"step": partial(workloads.rounds, batches=[1])}
-    options = partial(_family, shape="qwen3.5-27b", requests=1)
-    for name, depth in (("chain", 15), ("tree", 7)):
-        start = partial(families.with_free_drafts, depth=depth)
-        yield f"qwen3.5-27b-{name}", part(options, start, step, "qwen3.5-27b")
+        start = families.Family
+        if shape == "qwen3.5-27b":
+            start, timed["trees"] = families.WithTrees, families.trees
+        yield shape, part(partial(_family, shape=shape), start, timed)
 
 
 def _other_parts() -> Iterator[tuple[str, Part]]:
@@ -260,7 +258,7 @@ GROUPS = {
     "vllm": "vllm-bf16 vllm-dspark vllm-fp8 vllm-int4 vllm-real",
     "http": "http-bf16 vllm-http-bf16",
     "sweep": " ".join(f"sweep-{x}:batches" for x in ("plain", "ngram", *_DRAFT_SHAPES)),
-    "families": " ".join([*families.SHAPES, "qwen3.5-27b-chain qwen3.5-27b-tree"]),
+    "families": " ".join(families.SHAPES),
     "schema": "sweep-ngram:schema",
     "real": "real-plain real-drafts",
     "swap": "swap-bf16 swap-fp8:swap",

@@ -24,6 +24,7 @@ SWEEP_LEVELS = 1, 8, 32, 64, 128, 256
 REAL_LEVELS = 1, 8, REQUESTS
 LONG_CONTEXT = 131_072
 BATCHES = 1, 8, 32, REQUESTS
+ROUND_PROMPT = 928
 _FIRST_TOKEN_LENGTHS = 128, 1024, 8192
 # The range of the prompts' lengths, and of the answers'.
 _TRAFFIC = {"chat": ((32, 256), (64, 320)), "documents": ((256, 1536), (32, 192))}
@@ -66,7 +67,7 @@ def _serving_requests(setup: Setup) -> dict[str, _Requests]:
     rng = random.Random(1)
     drawn = {}
     for batch in setup.sizes(*BATCHES):
-        drawn[f"rounds_{batch}"] = _random_prompts(rng, [setup.size(928)] * batch), []
+        drawn[f"rounds_{batch}"] = _random_prompts(rng, [setup.size(ROUND_PROMPT)] * batch), []
     for length in setup.sizes(*_FIRST_TOKEN_LENGTHS):
         drawn[f"first_token_{length}"] = _random_prompts(rng, [length] * 3), _greedy([1])
     for name, (asked, answered) in _TRAFFIC.items():

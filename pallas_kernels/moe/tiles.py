@@ -49,5 +49,11 @@ def into_tiles(chosen: jax.Array, count: int, size: int) -> Tiles:
 
 def weighted_sum(outputs: jax.Array, places: jax.Array, shares: jax.Array) -> jax.Array:
     """outputs [places, hidden] -> float32 [rows, hidden]. Padding rows may hold anything."""
-    taken = unfused_multiply(jnp.take(outputs, places, axis=0, mode="clip"), shares[..., None])
-    return ordered_sum(jnp.where(places[..., None] >= 0, taken, 0), axis=1)
+
+    def term(slot: int) -> jax.Array:  # Slot by slot, since XLA would first transpose the indices.
+        taken = jnp.take(outputs, places[:, slot], axis=0, mode="clip")
+        return jnp.where(
+            places[:, slot, None] >= 0, unfused_multiply(taken, shares[:, slot, None]), 0
+        )
+
+    return ordered_sum(jnp.stack([term(slot) for slot in range(places.shape[1])]), axis=0)
