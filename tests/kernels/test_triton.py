@@ -1,5 +1,7 @@
 """What the Triton kernels promise beyond the common suite: the same bits however work is split."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,3 +71,13 @@ def test_kv_splits_side_by_side_have_the_bits_of_splits_in_turn(interpret, windo
     monkeypatch.setattr(bodies, "_MOST_BLOCKS", 1)
     in_turn, _ = case.run(pallas_kernels.triton.__wrapped__(interpret))
     np.testing.assert_array_equal(in_turn, expected)
+
+
+@pytest.mark.gpu("any")
+@pytest.mark.parametrize("scales", [None, (0.5, 2.0)])
+def test_small_and_large_tiles_of_queries_have_the_same_bits(scales):
+    """On Hopper and Blackwell, Triton gives them different matmul instructions."""
+    small = Case([tree(700 + i, 1) for i in range(32)], 128, 8, kv_heads=4, scales=scales)
+    large = dataclasses.replace(small, padding=64, longest_chunk=64)
+    ours, theirs = (case.run(pallas_kernels.triton())[0][:32] for case in (small, large))
+    np.testing.assert_array_equal(ours, theirs)

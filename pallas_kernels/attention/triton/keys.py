@@ -27,7 +27,9 @@ def _read(ref: Ref, rows: jax.Array, live: jax.Array, start: int, width: int) ->
     if ref.dtype != jnp.int16:
         return triton.read(ref, rows, live, start, width)
     pairs = triton.read(ref, rows, live, start // 2, width // 2)
-    return triton.interleave(triton.from_e4m3(pairs << 8), triton.from_e4m3(pairs))
+    # Not `triton.interleave`: after that, Triton groups a matmul's terms in another way.
+    shifts = (8 - 8 * jnp.arange(2)).astype(jnp.int16)
+    return triton.from_e4m3(pairs[:, :, None] << shifts[None, None]).reshape(len(rows), width)
 
 
 @jax.tree_util.register_dataclass
