@@ -26,6 +26,9 @@ parser.add_argument("--learning-rate", type=float, default=1e-5)
 args = parser.parse_args()
 TEMPERATURE = 0.9
 CLIP = 0.2
+# On a GPU, the autotuner's choices could change bits, and trying Triton's matmuls takes long.
+UNTUNED = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+UNTUNED |= {"xla_gpu_enable_triton_gemm": False}
 
 
 def question(a, b):
@@ -61,7 +64,7 @@ def loss(weights, tokens, real, sampled, old_logprobs, advantages):
     return -gain.mean(where=sampled), jnp.abs(log_ratio).max()
 
 
-@functools.partial(jax.jit, donate_argnums=(0, 1))
+@functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=UNTUNED)
 def update(weights, state, *batch):
     gradient, mismatch = jax.grad(loss, has_aux=True)(weights, *batch)
     changes, state = optimizer.update(gradient, state)
@@ -71,11 +74,17 @@ def update(weights, state, *batch):
 model = specjax.load_model(args.model_path)
 rollouts = args.prompts * args.samples
 # The engine has its own copy of the weights, and a small cache leaves the trainer its memory.
-engine = specjax.Engine(model, max_running_requests=rollouts, context_length=128)
+# Answers this short don't repay the time that a drafter's steps take to compile.
+engine = specjax.Engine(
+    model, max_running_requests=rollouts, context_length=128, speculative_algorithm="NONE"
+)
+engine.warm_up(reuse=True)
 dtypes = jax.tree.map(lambda x: x.dtype, model)
 weights = jax.tree.map(lambda x: x.astype(jnp.float32), model)
 optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate))
-state = optimizer.init(weights)
+# Placed as `update` returns them, or it would be compiled a second time.
+replicated = jax.NamedSharding(model.mesh, jax.P())
+weights, state = jax.device_put((weights, optimizer.init(weights)), replicated)
 length = len(engine.tokenizer.encode(question(99, 99))) + args.new_tokens
 rng = np.random.default_rng(0)
 
