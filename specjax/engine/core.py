@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from specjax.engine.logprobs import Scores, step_scores
+from specjax.engine.logprobs import TopLogprobs, alternatives_at, chosen_at
 from specjax.engine.outputs import Delta, OutputProcessor
 from specjax.engine.rounds import round_tree
 from specjax.lookup.references import Readable, References
@@ -21,7 +21,7 @@ from specjax.runner.model_runner import ModelRunner, Pending
 from specjax.runner.signature import programs_of
 from specjax.scheduler.acceptance import LEVELS, LEVELS_PER_NAT
 from specjax.scheduler.buckets import Bucket
-from specjax.scheduler.scheduler import Request, RunningRequest, Scheduler, SchedulerOutput
+from specjax.scheduler.scheduler import Request, Scheduler, SchedulerOutput
 from specjax.step.state import new_slot
 from specjax.step.types import Accepted, Details, Drafts, GrammarMask
 from specjax.text.grammar.masks import GrammarMatcher
@@ -38,6 +38,7 @@ class EngineRequest:
     matcher: GrammarMatcher | None
     readable: Readable
     send: Callable[[Delta | Exception], None]  # Called on the engine's thread; must not block.
+    streams: bool = True  # Otherwise its only delta is the final one.
 
     @functools.cached_property
     def wants_logprobs(self) -> bool:
@@ -53,6 +54,7 @@ class _Launched:
     step: SchedulerOutput
     accepted: Pending[Accepted]
     details: Pending[Details]
+    has_details: bool
     started: float
     host_seconds: float  # Of launching it.
     is_timed: bool  # False if its time includes loading or compiling a program.
@@ -268,8 +270,9 @@ class EngineCore:
         masker = functools.partial(self._grammar_masks, step, reqs) if constrained else None
         quoter = functools.partial(self.references.quote, (x.request for x in step.decodes))
         was_warm = self.runner.is_warm(step.bucket)
-        results = self.runner.launch(step, quoter, masker, any(req.wants_details for req in reqs))
-        return _Launched(step, *results, started, time.perf_counter() - started, was_warm)
+        details = any(req.wants_details for req in reqs)
+        results = self.runner.launch(step, quoter, masker, details)
+        return _Launched(step, *results, details, started, time.perf_counter() - started, was_warm)
 
     def _grammar_masks(
         self, step: SchedulerOutput, reqs: list[EngineRequest], drafts: Pending[Drafts] | None
@@ -347,43 +350,43 @@ class EngineCore:
                 output.scorer.add(chunk.start + 1, last, found)
 
     def _process_tokens(self, launched: _Launched, steps: int) -> None:
+        """This loop is the host's largest cost under load, so it leaves NumPy out."""
         accepted = launched.accepted()
         requests = launched.step.requests
-        longest = accepted.count.max()
-        fields = accepted.tokens[..., :longest], accepted.count, accepted.drafted, accepted.failed
+        kept_rows = np.asarray(accepted.rows)[..., : accepted.count.max()]
+        tokens = accepted.tokens[..., : kept_rows.shape[-1]]
+        fields = [tokens, accepted.count, accepted.drafted, accepted.failed]
+        if launched.has_details:
+            fields.append(chosen_at(launched.details().logprobs, kept_rows))
         by_request = (x[:steps, : len(requests)].swapaxes(0, 1).tolist() for x in fields)
+        decodes = len(launched.step.decodes)
         for i, (running, *rounds) in enumerate(zip(requests, *by_request, strict=True)):
-            _, counts, _, failures = rounds
-            if not (self.scheduler.is_current(running) and (any(counts) or any(failures))):
+            if not (self.scheduler.is_current(running) and (any(rounds[1]) or any(rounds[3]))):
                 continue
             req = self._requests[running.request]
-            for repeat, (tokens, count, drafted, failed) in enumerate(zip(*rounds, strict=True)):
-                scores = Scores()
-                if req.wants_logprobs:
-                    rows = repeat, np.asarray(accepted.rows[repeat, i, :count])
-                    found = launched.details().logprobs
-                    scores = step_scores(found, rows, req.output.params.top_logprobs)
-                kept = self._extend(running, req, tokens[:count], scores)
-                if kept and i < len(launched.step.decodes):
-                    req.output.count_round(kept, drafted)
-                    if req.readable.prediction or req.wants_details:
-                        _describe_round(req.output, launched, (repeat, i), kept)
-                    self.rounds_by_length[kept] += 1
+            output = req.output
+            for repeat, (found, count, drafted, failed, *logprobs) in enumerate(
+                zip(*rounds, strict=True)
+            ):
+                top: Sequence[TopLogprobs] = ()
+                if top_count := output.params.top_logprobs:
+                    rows = repeat, kept_rows[repeat, i, :count]
+                    top = alternatives_at(launched.details().logprobs, rows, top_count)
+                # Advance the grammar first, so that it fails on the same token with any drafter.
+                found = req.matcher.advance(found[:count]) if req.matcher else found[:count]
+                kept = output.extend(found, logprobs[0] if req.wants_logprobs else (), top)
+                self.scheduler.record(running, kept)
+                if kept and i < decodes:
+                    output.count_round(len(kept), drafted)
+                    if req.readable.prediction or output.round_trees is not None:
+                        _describe_round(output, launched, (repeat, i), len(kept))
+                    self.rounds_by_length[len(kept)] += 1
                     self.rounds_by_width[drafted + 1] += 1
                 if failed:
-                    req.output.abort("the model's logits were not finite")
-                if req.output.finish_reason:
+                    output.abort("the model's logits were not finite")
+                if output.finish_reason:
                     break
             self._queue_delta(req)
-
-    def _extend(
-        self, running: RunningRequest, req: EngineRequest, tokens: list[int], scores: Scores
-    ) -> int:
-        """Gives a request one step's tokens, and returns how many it took."""
-        # Advance the grammar first, so that it fails on the same token with any drafter.
-        kept = req.output.extend(req.matcher.advance(tokens) if req.matcher else tokens, scores)
-        self.scheduler.record(running, kept)
-        return len(kept)
 
     def _queue_delta(self, req: EngineRequest) -> None:
         if req.matcher and req.matcher.error:
@@ -394,4 +397,5 @@ class EngineCore:
             del self._requests[req.request]
             if req.matcher is not None:
                 self._num_constrained -= 1
-        self._outbox.append((req, req.output.take_delta(req.request.cached_tokens or 0)))
+        if req.streams or req.output.finish_reason:
+            self._outbox.append((req, req.output.take_delta(req.request.cached_tokens or 0)))

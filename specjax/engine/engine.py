@@ -226,7 +226,8 @@ class Engine:
         self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
     ) -> list[Result]:
         """One result for each prompt, in order; with `n`, that many in a row."""
-        with self.stream(prompts, params, chat_template_kwargs) as stream:
+        prepared = list(self._prepare(prompts, params, chat_template_kwargs))
+        with Stream(self, self._replicas, prepared, streams=False) as stream:
             return _results(stream)
 
     def stream(
@@ -240,8 +241,9 @@ class Engine:
         self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None
     ) -> list[Result]:
         """`generate` for asyncio. Cancelling it aborts its requests."""
-        with await self.start(prompts, params, chat_template_kwargs) as stream:
-            return _results([delta async for delta in stream if delta.result])
+        prepared = await in_slices(self._prepare(prompts, params, chat_template_kwargs), None)
+        with AsyncStream(self, self._replicas, prepared, streams=False) as stream:
+            return _results([delta async for delta in stream])
 
     def stream_async(
         self, prompts: Prompts, params: Params = None, chat_template_kwargs: Variables = None

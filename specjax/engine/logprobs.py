@@ -28,13 +28,18 @@ def _alternatives(ids: np.ndarray, logprobs: np.ndarray) -> TopLogprobs:
     return {token: logprob for token, logprob in pairs if logprob != -math.inf}
 
 
-def step_scores(found: Logprobs, index: tuple[int, np.ndarray], top_count: int) -> Scores:
-    """The logprobs of the tokens after some rows of one of a launch's steps."""
-    top: list[TopLogprobs] = []
-    if top_count:
-        ids, values = (np.asarray(x[index][:, :top_count]) for x in (found.top_ids, found.top))
-        top = list(map(_alternatives, ids, values))
-    return Scores(found.chosen[index].tolist(), top)
+def chosen_at(found: Logprobs, rows: np.ndarray) -> np.ndarray:
+    """The logprobs of the tokens after rows [steps, ...] of a launch. Other indices give any."""
+    chosen = np.asarray(found.chosen)
+    return np.stack([x.take(at, mode="clip") for x, at in zip(chosen, rows, strict=True)])
+
+
+def alternatives_at(
+    found: Logprobs, index: tuple[int, np.ndarray], count: int
+) -> list[TopLogprobs]:
+    """The likeliest tokens after some rows of one of a launch's steps."""
+    ids, values = (np.asarray(x[index][:, :count]) for x in (found.top_ids, found.top))
+    return list(map(_alternatives, ids, values))
 
 
 class PromptScores(Scores):

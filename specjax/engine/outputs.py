@@ -108,7 +108,9 @@ class OutputProcessor:
     def token_ids(self) -> list[int]:
         return self._tokens
 
-    def extend(self, tokens: list[int], scores: Scores) -> list[int]:
+    def extend(
+        self, tokens: list[int], logprobs: Sequence[float] = (), top: Sequence[TopLogprobs] = ()
+    ) -> list[int]:
         """Takes one step's tokens up to the first that ends the request, and returns those."""
         if tokens and self.params.max_new_tokens == 0:
             self.finish_reason = "length"
@@ -125,8 +127,8 @@ class OutputProcessor:
                 self.finish_reason = "length" if self._matched_stop is None else "stop"
                 break
         kept = self._tokens[before:]
-        self._scores.logprobs.extend(scores.logprobs[: len(kept)])
-        self._scores.top_logprobs.extend(scores.top_logprobs[: len(kept)])
+        self._scores.logprobs.extend(logprobs[: len(kept)])
+        self._scores.top_logprobs.extend(top[: len(kept)])
         return kept
 
     def runs_under(self, version: str) -> None:

@@ -42,10 +42,17 @@ def _add(reqs: Sequence[EngineRequest], core: EngineCore) -> None:
 
 class _Requests:
     def __init__(
-        self, owner: object, replicas: Replicas, prepared: Prepared, send: Callable[[_Event], None]
+        self,
+        owner: object,
+        replicas: Replicas,
+        prepared: Prepared,
+        send: Callable[[_Event], None],
+        streams: bool,
     ) -> None:
         self._owner = owner  # An engine closes once nothing refers to it.
-        self._assigned = reqs = replicas.assign([EngineRequest(*parts, send) for parts in prepared])
+        self._assigned = reqs = replicas.assign(
+            [EngineRequest(*x, send, streams) for x in prepared]
+        )
         self._open = len(reqs)
         self.prompts = [sample.request.tokens for sample in prepared]  # As token ids, by index.
 
@@ -87,9 +94,11 @@ class _Requests:
 class Stream(_Requests):
     """Yields deltas until every request has ended. Leaving `with`, or dropping it, aborts them."""
 
-    def __init__(self, owner: object, replicas: Replicas, prepared: Prepared) -> None:
+    def __init__(
+        self, owner: object, replicas: Replicas, prepared: Prepared, streams: bool = True
+    ) -> None:
         self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-        super().__init__(owner, replicas, prepared, self._events.put)
+        super().__init__(owner, replicas, prepared, self._events.put, streams)
 
     def __iter__(self) -> Self:
         return self
@@ -129,12 +138,14 @@ _mailboxes = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Mailbox]()
 class AsyncStream(_Requests):
     """`Stream` for `async for`."""
 
-    def __init__(self, owner: object, replicas: Replicas, prepared: Prepared) -> None:
+    def __init__(
+        self, owner: object, replicas: Replicas, prepared: Prepared, streams: bool = True
+    ) -> None:
         events = self._events = asyncio.Queue[_Event]()
         reader = asyncio.get_running_loop()
         mailbox = _mailboxes.setdefault(reader, _Mailbox())
         super().__init__(
-            owner, replicas, prepared, lambda event: mailbox.post(reader, events, event)
+            owner, replicas, prepared, lambda event: mailbox.post(reader, events, event), streams
         )
 
     def __aiter__(self) -> Self:

@@ -54,15 +54,24 @@ class Detokenizer:
     ) -> None:
         self._decoder = TokenDecoder(tokenizer, prompt, keep_controls)
         self._text = StopStrings(stop)
+        # Without stop strings, tokens are decoded only when their text is taken, all in one go.
+        self._undecoded: list[int] | None = None if stop else []
 
     def push(self, token: int, may_stop: bool) -> str | None:
         """Adds a token. If that completes a stop string, cuts the text there and returns it."""
+        if self._undecoded is not None:
+            self._undecoded.append(token)
+            return None
         if stop := self._text.add(self._decoder.push(token), may_stop):
             self._decoder.flush()
         return stop
 
     def take(self, last: bool) -> str:
         """The text that has become final since the last call."""
+        if self._undecoded is not None:
+            data = b"".join(map(self._decoder.next_bytes, self._undecoded))
+            self._undecoded.clear()
+            return self._decoder.utf8.decode(data, final=last)
         return self._text.take(last) + (self._decoder.flush() if last else "")
 
 

@@ -14,7 +14,6 @@ import tokenizers
 
 from specjax import ChatRequest, SamplingParams
 from specjax.engine.inputs import Preparation
-from specjax.engine.logprobs import Scores
 from specjax.engine.outputs import OutputProcessor
 from specjax.text.events import merged
 from specjax.text.grammar.masks import Grammars
@@ -123,7 +122,7 @@ def play(output, tokens, sizes):
     deltas = []
     rest = iter(tokens)
     for size in itertools.cycle(sizes):
-        output.extend(list(itertools.islice(rest, size)), Scores())
+        output.extend(list(itertools.islice(rest, size)))
         deltas.append(output.take_delta(0))
         if result := deltas[-1].result:
             assert "".join(delta.text for delta in deltas) == result.text

@@ -10,7 +10,6 @@ import tokenizers
 
 from specjax import SamplingParams, cli, load_tokenizer
 from specjax.engine.inputs import Preparation
-from specjax.engine.logprobs import Scores
 from specjax.flags import flag
 from specjax.text.grammar.masks import Grammars
 from tests.support.engines import EOS, SMALL, TINY, thinking_copy, tiny_engine
@@ -47,7 +46,7 @@ def said(tokenizer, prompt, script, **options):
         deltas = []
         while not output.finish_reason:
             start = len(deltas) * size
-            output.extend(tokens[start : start + size], Scores())
+            output.extend(tokens[start : start + size])
             deltas.append(output.take_delta(0))
         result = deltas[-1].result
         assert "".join(delta.text for delta in deltas) == result.text
