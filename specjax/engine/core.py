@@ -18,7 +18,7 @@ from specjax.engine.rounds import round_tree
 from specjax.lookup.references import Readable, References
 from specjax.models.config import ModelConfig
 from specjax.runner.model_runner import ModelRunner, Pending
-from specjax.runner.signature import programs_of
+from specjax.runner.signature import Program, programs_of
 from specjax.scheduler.acceptance import LEVELS, LEVELS_PER_NAT
 from specjax.scheduler.buckets import Bucket
 from specjax.scheduler.scheduler import Request, Scheduler, SchedulerOutput
@@ -58,6 +58,10 @@ class _Launched:
     started: float
     host_seconds: float  # Of launching it.
     is_timed: bool  # False if its time includes loading or compiling a program.
+
+
+def _programs(buckets: list[Bucket]) -> list[Program]:
+    return list(dict.fromkeys(x for bucket in buckets for x in programs_of(bucket)))
 
 
 def _describe_round(
@@ -189,10 +193,17 @@ class EngineCore:
         buckets = self._policy.buckets
         pairs = itertools.zip_longest(buckets.rows, buckets.drafted)
         covering = [Bucket(rows or buckets.rows[-1], count or 0) for rows, count in pairs]
-        self._prepare([*buckets.looping, *covering], cache_root)
-        if buckets.looping:  # Otherwise a first launch costs little beside its step.
-            for bucket in [*buckets.looping, *covering]:
-                self.runner.warm_up(bucket)
+        wanted = [*buckets.looping, *covering]
+
+        def launch_compiled() -> None:
+            if buckets.looping:  # Otherwise a first launch costs little beside its step.
+                for bucket in filter(self.runner.is_compiled, wanted):
+                    self.runner.warm_up(bucket)
+
+        if cache_root:
+            self.runner.prepare_from_cache(_programs(wanted), cache_root, launch_compiled)
+        self._prepare(wanted)
+        launch_compiled()
 
     def step(self) -> None:
         if self.references.advance():
@@ -221,14 +232,10 @@ class EngineCore:
         for req, delta in outbox:
             req.send(delta)
 
-    def _prepare(self, buckets: list[Bucket], cache_root: Path | None = None) -> None:
+    def _prepare(self, buckets: list[Bucket]) -> None:
         if self._in_flight:
             self._in_flight.is_timed = False
-        programs = list(dict.fromkeys(x for bucket in buckets for x in programs_of(bucket)))
-        if cache_root:
-            self.runner.prepare_from_cache(programs, cache_root)
-        else:
-            self.runner.prepare(programs)
+        self.runner.prepare(_programs(buckets))
 
     def _decoding_buckets(self) -> list[Bucket]:
         """All that the requests could newly decode in, to compile before a stream waits for it.

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 
 from specjax.drafters import Drafter
 from specjax.models.decoder import Decoder
-from specjax.runner.transfer import pack, unpack
-from specjax.step.state import DeviceState
+from specjax.runner.transfer import Packed, pack
+from specjax.step.state import DeviceState, gather
 from specjax.step.step import accept, draft, forward
 from specjax.step.types import Batch, Drafts, StepConfig, StepOutput
 
-type _Progress = tuple[jax.Array, jax.Array, DeviceState, jax.Array]
+type _Progress = tuple[jax.Array, list[jax.Array], DeviceState, jax.Array]
 
 
 def loop(
@@ -20,17 +20,20 @@ def loop(
     batch: Batch,
     *,
     config: StepConfig,
-    drafts: bool,
     max_repeats: int,
-) -> tuple[DeviceState, StepOutput]:
-    """Runs `batch.repeats` steps, or until all are done. The output is zero-padded by steps."""
+) -> tuple[DeviceState, *tuple[Packed, ...]]:
+    """Runs `batch.repeats` steps, or until all are done. The results are zero-padded by steps.
+
+    They are the loop's own buffers. XLA would keep temporary values in one that is written later,
+    and then many kernels of the CUDA graph would need its new address at each launch.
+    """
 
     @jax.jit
     def step(
         model: Decoder, drafter: Drafter, state: DeviceState
     ) -> tuple[DeviceState, StepOutput]:
         trees = Drafts.roots(len(batch.slots), 1)
-        trees = draft(model, drafter, state, batch, config) if drafts else trees
+        trees = draft(model, drafter, state, batch, config) if config.drafts else trees
         forwarded = forward(model, drafter, state, batch, trees, config)
         return accept(model, drafter, state, forwarded, None, config)
 
@@ -43,11 +46,12 @@ def loop(
     def body(progress: _Progress) -> _Progress:
         count, words, state, _ = progress
         state, output = step(model, drafter, state)
-        return count + 1, words.at[count].set(pack(output)), state, output.accepted.done.all()
+        words = [x.at[count].set(pack(new)) for x, new in zip(words, output, strict=True)]
+        return count + 1, words, state, output.accepted.done.all()
 
-    like = step.eval_shape(model, drafter, state)[1]
-    zeros = jnp.zeros((max_repeats, jax.eval_shape(pack, like).size), jnp.int32)
-    _, words, state, _ = jax.lax.while_loop(
-        cond, body, (jnp.int32(0), zeros, state, jnp.bool(False))
-    )
-    return state, jax.vmap(lambda row: unpack(row, like))(words)
+    types = step.eval_shape(model, drafter, state)[1]
+    zeros = [jnp.zeros((max_repeats, jax.eval_shape(pack, x).size), jnp.int32) for x in types]
+    # The launch before may have finished every request. An empty batch runs once, to warm up.
+    finished = gather(state, batch.slots).done.all() & (batch.slots[0] < state.layout.slots)
+    _, words, state, _ = jax.lax.while_loop(cond, body, (jnp.int32(0), zeros, state, finished))
+    return state, *map(Packed, words, types)

@@ -60,6 +60,12 @@ def _name_windows_and_states(batch: Batch, step: SchedulerOutput) -> None:
             batch.writes.ends[i, j] = write.rows
 
 
+def _pending(words: jax.Array, like: Types, *, wanted: bool) -> Pending[Any]:
+    if wanted:
+        words.copy_to_host_async()
+    return functools.cache(lambda: unpack(np.asarray(words), like))
+
+
 class ModelRunner:
     """A step touches the device only in `prepare`, `fill` and `execute`, for hosts to replay."""
 
@@ -87,7 +93,8 @@ class ModelRunner:
         self.allocate_state(model, drafter)
         buckets = budget.buckets
         nodes = reach_of(drafter, buckets.adaptive).nodes
-        self._roots = self._placed(pack(Drafts.roots(self.layout.slots, nodes)))
+        self._trees_like = Drafts.roots(self.layout.slots, nodes)
+        self._roots = self._placed(pack(self._trees_like))
         self._held = self._roots  # What one program leaves for the next.
         self._admit = Admitter(self.state, idle_slot(model.config, self.layout), self._replicated)
         model, drafter, state = types_of((*modules, self.state))
@@ -127,8 +134,13 @@ class ModelRunner:
         """Compiles those of `programs` that aren't compiled yet."""
         self._compile(programs)
 
-    def prepare_from_cache(self, programs: Sequence[Program], root: Path) -> None:
-        """Like `prepare`, but loads what it can from the executable cache, and saves the rest."""
+    def prepare_from_cache(
+        self, programs: Sequence[Program], root: Path, after_each: Callable[[], None]
+    ) -> None:
+        """Like `prepare`, but loads what it can from the executable cache, and saves the rest.
+
+        `after_each` is called whenever a program has become ready.
+        """
         executable_cache = ExecutableCache.of(root, self.signature)
         wanted = [p for p in dict.fromkeys(programs) if p not in self.executables]
         with ThreadPoolExecutor() as threads:
@@ -138,10 +150,12 @@ class ModelRunner:
                 if cached:
                     executable, self._results[program] = cached
                     self._add(program, executable)
+                    after_each()
 
             # Saving holds the GIL for a second per executable, so it overlaps with compiling.
             def save(program: Program, executable: jax.stages.Compiled) -> None:
                 threads.submit(executable_cache.save, program, executable, self._results[program])
+                after_each()
 
             self._compile(wanted, save)
 
@@ -184,9 +198,9 @@ class ModelRunner:
             else:
                 results = self.execute(program, self._batch(program, step, quoter))
             if program.stage == "draft":
-                drafts = self._pending(program, results, 0, wanted=masker is not None)
-        accepted = self._pending(program, results, 0, wanted=True)
-        return accepted, self._pending(program, results, 1, wanted=with_details)
+                drafts = _pending(self._held, self._trees_like, wanted=masker is not None)
+        accepted, details = zip(results, self._results[program], strict=True)
+        return _pending(*accepted, wanted=True), _pending(*details, wanted=with_details)
 
     def _compile(
         self, programs: Iterable[Program], when_ready: Callable[..., None] | None = None
@@ -196,14 +210,18 @@ class ModelRunner:
             self._results[program] = lowered.results
             return lowered.step
 
+        def add(program: Program, executable: jax.stages.Compiled) -> None:
+            self._add(program, executable)
+            if when_ready:
+                when_ready(program, executable)
+
         if not (missing := [p for p in programs if p not in self.executables]):
             return
         logger.info("Compiling %d step%s.", len(missing), "s" if len(missing) > 1 else "")
         start = time.perf_counter()
         with workers.exporting(self.signature, missing) as exports:
             lowerings = {p: functools.partial(lower, p, export) for p, export in exports.items()}
-            for program, executable in compile_all(lowerings, self._platform, when_ready).items():
-                self._add(program, executable)
+            compile_all(lowerings, self._platform, add)
         self.compile_seconds += time.perf_counter() - start
 
     def _add(self, program: Program, executable: jax.stages.Compiled) -> None:
@@ -245,12 +263,3 @@ class ModelRunner:
         batch.observes[...] = step.observes
         batch.repeats[...] = step.repeats
         return pack(batch)
-
-    def _pending(
-        self, program: Program, results: list[jax.Array], index: int, wanted: bool
-    ) -> Pending[Any]:
-        if wanted:
-            results[index].copy_to_host_async()
-        return functools.cache(
-            lambda: unpack(np.asarray(results[index]), self._results[program][index])
-        )

@@ -15,7 +15,7 @@ from specjax.drafters.passages import Passages
 from specjax.models.decoder import Activations, Decoder
 from specjax.parallel.sharding import sharding_of
 from specjax.runner.loop import loop
-from specjax.runner.transfer import pack, unpack
+from specjax.runner.transfer import Packed, pack, unpack
 from specjax.scheduler.buckets import SHORT_ROWS, Bucket
 from specjax.step.pack import pack_rows
 from specjax.step.state import DeviceState
@@ -45,7 +45,7 @@ def programs_of(bucket: Bucket) -> list[Program]:
 
 @dataclasses.dataclass(frozen=True)
 class _Parts:
-    """function(model, drafter, state, *held, sent) -> (what stays on the device, *results)"""
+    """function(model, drafter, state, *held, sent) -> (what stays on the device, *`Packed`)"""
 
     function: Callable[..., tuple[Any, ...]]
     held: tuple[Types, ...]  # What an earlier program left on the device.
@@ -173,8 +173,8 @@ class StepSignature:
             modules = jax.tree.unflatten(structure, [next(given) if on else x for x, on in pairs])
             with dependent_launch(overlaps):
                 kept, *results = parts.function(*modules, *args[:-1], unpack(args[-1], parts.sent))
-            types.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results))
-            return kept, list(map(pack, results))
+            types.append([x.like for x in results])
+            return kept, [x.words for x in results]
 
         weights = list(itertools.compress(leaves, self.takes(stage)))
         return step, [weights, self.state, *parts.held, pack(parts.sent)], types
@@ -182,16 +182,16 @@ class StepSignature:
     def _parts(self, program: Program) -> _Parts:
         slots = self.state.layout.slots
         longest_chunk = 0 if program.stage == "loop" else min(program.rows, self.chunk)
-        config = StepConfig(program.rows, longest_chunk, self.adaptive, self.force_single_token)
+        settings = self.adaptive, self.force_single_token, program.drafted > 0
+        config = StepConfig(program.rows, longest_chunk, *settings)
         batch = self.empty_batch(program)
         trees = Drafts.roots(slots, self.nodes)
         every_tree = self._placed(pack(trees))
 
         def run_draft(
             model: Decoder, drafter: Drafter, state: DeviceState, batch: Batch
-        ) -> tuple[jax.Array, Drafts]:
-            drafts = draft(model, drafter, state, batch, config)
-            return pack(drafts.resized(slots, self.nodes)), drafts
+        ) -> tuple[jax.Array]:
+            return (pack(draft(model, drafter, state, batch, config).resized(slots, self.nodes)),)
 
         def run_forward(
             model: Decoder, drafter: Drafter, state: DeviceState, words: jax.Array, batch: Batch
@@ -205,12 +205,7 @@ class StepSignature:
         ) -> tuple[Any, ...]:
             forwarded = Forwarded(*unpack(held[0], self._layout(batch, config)), held[1])
             state, output = accept(model, drafter, state, forwarded, masks, config)
-            return state, *jax.tree.map(lambda x: x[None], (output.accepted, output.details))
-
-        def run_loop(*args: Any) -> tuple[Any, ...]:
-            drafts = program.drafted > 0
-            state, output = loop(*args, config=config, drafts=drafts, max_repeats=self.max_repeats)
-            return state, output.accepted, output.details
+            return state, *map(Packed.of, output)
 
         match program.stage:
             case "draft":
@@ -221,6 +216,7 @@ class StepSignature:
                 masks = self.empty_masks(program.rows)
                 return _Parts(run_accept, (self._forwarded(batch, config),), masks, self.state)
             case "loop":
+                run_loop = functools.partial(loop, config=config, max_repeats=self.max_repeats)
                 return _Parts(run_loop, (), batch, self.state)
 
     def _nodes_in(self, config: StepConfig) -> int:

@@ -4,7 +4,7 @@ Leaves are bool or four bytes wide. Both functions work on the host and under ji
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,26 @@ def pack(tree: Any) -> Any:
 
 
 def unpack[T](words: Any, like: T) -> T:
-    """The inverse of `pack`, given a tree with the same shapes and types."""
+    """The inverse of `pack`, given a tree with the same shapes and types. Leading axes stay."""
     leaves, structure = jax.tree.flatten(like)
     parts = []
     start = 0
     for leaf in leaves:
         end = start + math.prod(leaf.shape)
-        part = words[start:end].reshape(leaf.shape)
+        part = words[..., start:end].reshape(words.shape[:-1] + leaf.shape)
         start = end
         parts.append(part != 0 if leaf.dtype == bool else part.view(leaf.dtype))
     return jax.tree.unflatten(structure, parts)
+
+
+class Packed(NamedTuple):
+    """Results for the host."""
+
+    words: jax.Array  # int32 [steps, words]
+    like: Any  # The types of one step's, for `unpack`.
+
+    @staticmethod
+    def of(tree: Any) -> "Packed":
+        """One step's results."""
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+        return Packed(pack(tree)[None], like)

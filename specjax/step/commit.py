@@ -63,7 +63,7 @@ def commit(
         committed = Committed(rows, kept, following, activations.features, count, last)
         return observe_step(drafter, drafter_state, context, committed, jnp.asarray(accepted.rows))
 
-    if config.adaptive and keeps_state(drafter):
+    if config.adaptive and not config.drafts and keeps_state(drafter):
         # A loop updates the drafter's KV cache in place, where a branch could copy it.
         drafter_state = jax.lax.fori_loop(0, batch.observes.astype(int), observe, state.drafter)
     else:

@@ -1,6 +1,7 @@
 """What goes into a step, between its stages, and out of it."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ class StepConfig:
     longest_chunk: int = 0  # The most prompt tokens in the step.
     adaptive: bool = False  # Whether a budget cuts the trees. Otherwise they are verified whole.
     force_single_token: bool = False  # All the work is done, but no draft is accepted.
+    drafts: bool = False  # Whether it is known that the drafter runs, and so observes the step.
 
 
 @jax.tree_util.register_dataclass
@@ -168,8 +170,6 @@ class Details:
     drafts: Drafts
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StepOutput:
+class StepOutput(NamedTuple):
     accepted: Accepted
     details: Details

@@ -5,7 +5,7 @@ import gc
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import jax
@@ -56,23 +56,20 @@ def compile_all[K](
     platform: str,
     when_ready: Callable[[K, jax.stages.Compiled], object] | None = None,
 ) -> dict[K, jax.stages.Compiled]:
-    """Lowers on this thread, since lowering holds the GIL, and compiles on others meanwhile."""
+    """Lowers on this thread, since lowering holds the GIL, and compiles on others meanwhile.
 
-    def finish(key: K, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        compiled = lowered.compile(compiler_options(platform))
-        if when_ready:
-            when_ready(key, compiled)
-        return compiled
-
+    Then this thread calls `when_ready` for each, while the rest still compile.
+    """
+    steps = {}
     with ThreadPoolExecutor(os.cpu_count()) as threads, _gc_paused():
-        futures = {
-            key: threads.submit(finish, key, lower())
+        keys = {
+            threads.submit(lower().compile, compiler_options(platform)): key
             for key, lower in track(lowerings.items(), len(lowerings), "Tracing")
         }
-        steps = {
-            key: future.result()
-            for key, future in track(futures.items(), len(lowerings), "Compiling")
-        }
+        for future in track(as_completed(keys), len(keys), "Compiling"):
+            steps[keys[future]] = future.result()
+            if when_ready:
+                when_ready(keys[future], future.result())
     if steps:
         prune_caches()
-    return steps
+    return {key: steps[key] for key in lowerings}
