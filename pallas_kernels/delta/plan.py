@@ -32,6 +32,7 @@ class DeltaPlan(NamedTuple):
     request: jax.Array  # [rows]
     # [rows, taps - 1]: the keys before each row, oldest first. -i is the tail's ith from its end.
     before: jax.Array
+    longest_first: jax.Array  # [the most leaves]: rows, by the steps of their walks
 
 
 class ReplayPlan(NamedTuple):
@@ -64,7 +65,8 @@ def plan_delta(batch: RaggedBatch, taps: int) -> DeltaPlan:
     starts, ends = batch.starts[:-1], batch.starts[1:]
     leaves = jnp.stack([jnp.where(batch.is_tree, starts, jnp.maximum(ends - 1, starts)), ends], 1)
     walks = Walks(keys, first, count.at[parent].set(0, mode="drop"))
-    plan = DeltaPlan(walks, leaves, _states_to_read(batch), batch.request, before)
+    longest_first = jnp.argsort(-walks.steps)[: len(batch.lengths) * max(batch.nodes, 1)]
+    plan = DeltaPlan(walks, leaves, _states_to_read(batch), batch.request, before, longest_first)
     return jax.tree.map(lambda x: x.astype(jnp.int32), plan)
 
 

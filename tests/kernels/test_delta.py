@@ -181,6 +181,37 @@ def test_a_path_has_the_same_bits_as_a_chunk_in_a_tree_or_resumed(kernels):
             assert error(got, wide(expected)) < BF16_ERROR
 
 
+def check_long_chunk(kernels, layer, rows, piece):
+    """A chunk that follows a tree in its batch, against the same rows taken a `piece` at a time."""
+    inputs, pools = layer.inputs(rows + 3), layer.pools(2)
+    batch = batch_of([tree(2, [0, 0, 0]), chunk(4, rows)])
+    out, records = run(kernels, inputs, layer.weights, pools, batch)
+    states, _ = commit(kernels, layer.sizes, pools, records, batch, np.arange(rows + 3) != 1)
+    last, state, _ = layer.exact(inputs, range(3, rows + 3), *(x[0, 1] for x in pools))
+    assert error(out[-1], last) < BF16_ERROR
+    assert error(states[0, 1], state) < BF16_ERROR
+    if not kernels.row_invariant:
+        return
+    pools, batch = tuple(x[:, 1:] for x in pools), batch_of([chunk(4, piece)])
+    for taken in np.arange(3, rows + 3).reshape(-1, piece):
+        got, records = run(kernels, [x[taken] for x in inputs], layer.weights, pools, batch)
+        pools = commit(kernels, layer.sizes, pools, records, batch, np.ones(piece, bool))
+        np.testing.assert_array_equal(got, np.asarray(out)[taken])
+    np.testing.assert_array_equal(pools[0][0, 0], states[0, 1])
+
+
+@pytest.mark.slow
+def test_a_long_chunk_has_the_same_bits_as_short_ones(kernels):
+    check_long_chunk(kernels, Layer(SMALL), rows=38, piece=19)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("value_heads", [32, 48])
+def test_a_long_chunk_has_the_same_bits_as_single_steps_at_the_published_sizes(value_heads):
+    layer = Layer(DeltaSizes(16, value_heads, 128, 128, 4))
+    check_long_chunk(pallas_kernels.hopper(), layer, rows=270, piece=1)
+
+
 def test_a_level_of_drafts_continues_from_the_earlier_ones(kernels):
     layer = Layer(SMALL)
     inputs, pools, parents = layer.inputs(8), layer.pools(2), [0, 0, 1, 0]

@@ -1,11 +1,14 @@
-"""The recurrence. A thread block holds some rows of one head's state in registers, and walks.
+"""The recurrence. A thread block holds a tile of the state in registers, and takes walks with it.
 
-A row of the state depends on no other, and its sums stay within four threads, so the warps never
-wait for each other. A pass and a replay share `_Tile.advance`, where every FMA is explicit.
+A tile is the same 16 rows of each value head that shares a key head, so a thread uses a key's
+numbers once for each of them. A row of the state depends on no other, and its sums stay within
+eight threads. Tokens come through a *window* of consecutive keys, in shared memory and as float32,
+so a step converts nothing and doesn't wait for HBM.
+
+A pass and a replay share `_Tile.advance`, where every FMA is explicit.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,143 +22,221 @@ from pallas_kernels.common.mosaic import Ref
 from pallas_kernels.delta.inputs import DeltaContext, DeltaSizes, Records, replay_sizes
 from pallas_kernels.delta.plan import DeltaPlan, ReplayPlan
 
-_STRIP = 16  # Columns, four in each thread.
-_LOOKAHEAD = 8  # Rows that take longer to run than one takes to come from HBM.
-_CACHE_LINE = 128
+_ROWS = 16
+_STRIP = 32  # Columns, four in each thread.
+_WINDOWS = 4, 16, 32
+_GROUP = 4  # Tokens of a long run in one iteration, so that their loads and shuffles overlap.
+_WALKERS = 8  # Thread blocks that divide a pass's walks among them, for each tile.
+_MOST_ROWS_TO_START_EARLY = 256
 
-type _State = list[jax.Array]  # In strips.
+type _Strips = list[jax.Array]
+type _State = list[_Strips]  # For each value head.
+type _Answers = list[jax.Array]  # Likewise.
 
 
-class _Token(NamedTuple):
-    """What a tile reads of a row: as references to memory, or as arrays."""
+class _Walk(NamedTuple):
+    """How far a walk has come."""
 
-    key: Any
-    value: Any
-    gates: Any
-    query: Any
+    state: _State
+    step: jax.Array  # The next one.
+    key: jax.Array  # That step's.
+
+
+class _Window(NamedTuple):
+    """In shared memory. Only a pass has the last two."""
+
+    keys: Ref
+    values: Ref
+    gates: Ref
+    queries: Ref = None
+    overlaps: Ref = None  # The product of each key with its query.
+
+
+def _layout(rows: int, vector: int = 4, spread: bool = True) -> Any:
+    """A warp takes four rows. A row's eight lanes each take a `vector`, or all the same one."""
+    columns = 8 * vector if spread else vector
+    lanes = -2 if spread else plgpu.Replicated(8)
+    tiles = [(4, columns), (vector,)] if spread else [(4, vector)]
+    row = -3 if spread else -2
+    warps: Any = plgpu.Replicated(4)
+    if rows >= _ROWS:
+        tiles, warps = [(_ROWS, columns), *tiles], row - 2
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(tuple(tiles)), warp_dims=(warps,), lane_dims=(row, lanes), vector_dim=-1
+    )
+
+
+_STATE = _layout(_ROWS)
+_PER_ROW = _STATE.reduce(1)
+
+
+def _zeros() -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((_ROWS, _STRIP), jnp.float32), _STATE)
+
+
+def _in_strips(vector: Ref) -> _Strips:
+    starts = range(0, vector.shape[0], _STRIP)
+    parts = (mosaic.load(vector.at[pl.ds(i, _STRIP)], _STATE.reduce(0)) for i in starts)
+    return [mosaic.along_columns(x, (_ROWS, _STRIP), _STATE) for x in parts]
+
+
+def _window_size(keys: int, requests: int) -> int:
+    """No result depends on it. With only one key for each request, a larger one would be waste."""
+    fitting = [size for size in _WINDOWS if size <= keys]
+    return fitting[-1] if fitting and keys > requests else _WINDOWS[0]
+
+
+def _at_least(x: jax.Array, size: int, axis: int = 0) -> jax.Array:
+    return mosaic.pad_to(x, *x.shape[:axis], max(x.shape[axis], size), *x.shape[axis + 1 :])
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tile:
-    """A thread block's part of the state. Grids have an axis "tile" of `count` of them."""
+    """A thread block's part of the state."""
 
     sizes: DeltaSizes
+    window_size: int
     interpret: bool
 
     @property
-    def rows(self) -> int:
-        return min(self.sizes.value_dim, 64)
+    def grid(self) -> dict[str, int]:
+        return {"head": self.sizes.key_heads, "tile": self.sizes.value_dim // _ROWS}
 
-    @property
-    def count(self) -> int:
-        return self.sizes.value_heads * self.sizes.value_dim // self.rows
+    def scratch(self, answers: bool) -> dict[str, _Window]:
+        x = self.sizes
+        rows = [(x.key_dim,), (x.group * _ROWS,), (2 * x.group,)]
+        if answers:
+            rows += [(x.key_dim,), ()]
+        return {"window": _Window(*(plgpu.SMEM((self.window_size, *r), jnp.float32) for r in rows))}
 
-    @property
-    def layout(self) -> Any:
-        """Of 32 rows, a warp has eight."""
-        tiling = plgpu.Tiling(((32, _STRIP), (8, _STRIP), (4,)))
-        return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+    def among_values(self, start: int = 0) -> list[pl.Slice]:
+        """The tile's rows in a vector that has its key head's values from `start` on."""
+        first = start + jax.lax.axis_index("tile") * _ROWS
+        return [pl.ds(first + i, _ROWS) for i in range(0, self.sizes.values, self.sizes.value_dim)]
 
-    def place(self, width: int) -> tuple[jax.Array, jax.Array]:
-        """With a state's rows in groups of `width`: the tile's group, and its first row there."""
-        first = jax.lax.axis_index("tile") * self.rows
-        return jax.lax.div(first, width), jax.lax.rem(first, width)
+    def in_state(self, state: Ref) -> list[list[Ref]]:
+        first = jax.lax.axis_index("head") * self.sizes.group
+        rows = pl.ds(jax.lax.axis_index("tile") * _ROWS, _ROWS)
+        strips = [pl.ds(i, _STRIP) for i in range(0, self.sizes.key_dim, _STRIP)]
+        return [[state.at[first + i, rows, x] for x in strips] for i in range(self.sizes.group)]
 
-    def strips(self, state: Ref) -> list[Ref]:
-        head, first = self.place(self.sizes.value_dim)
-        starts = range(0, self.sizes.key_dim, _STRIP)
-        return [state.at[head, pl.ds(first, self.rows), pl.ds(i, _STRIP)] for i in starts]
+    def zeros(self) -> _State:
+        return [[_zeros()] * (self.sizes.key_dim // _STRIP)] * self.sizes.group
 
     def read(self, states: Ref, index: jax.Array) -> _State:
         """From one layer's states, or zeros if `index` is negative."""
-        strips = self.strips(states.at[jnp.maximum(index, 0)])
-        return [jnp.where(index >= 0, mosaic.load(x, self.layout), 0.0) for x in strips]
 
-    def filled(self, value: jax.Array | float) -> jax.Array:
-        return plgpu.layout_cast(jnp.full((self.rows, _STRIP), value, jnp.float32), self.layout)
+        def load() -> _State:
+            return [[mosaic.load(x, _STATE) for x in h] for h in self.in_state(states.at[index])]
 
-    def token(self, records: Ref, queries: Ref, key: jax.Array) -> _Token:
-        sizes = self.sizes
-        head, first = self.place(sizes.values)
-        return _Token(
-            records.vectors.at[key, head, pl.ds(sizes.channels, sizes.key_dim)],
-            records.vectors.at[key, head, pl.ds(sizes.channels + sizes.key_dim + first, self.rows)],
-            records.gates.at[key, head],
-            None if queries is None else queries.at[jnp.minimum(key, queries.shape[0] - 1), head],
-        )
+        return jax.lax.cond(index >= 0, load, self.zeros)
 
-    def load(self, token: _Token) -> _Token:
-        member = jax.lax.div(self.place(self.sizes.values)[1], self.sizes.value_dim)
-        per_column = self.layout.reduce(0)
-        return _Token(
-            mosaic.load(token.key, per_column),
-            mosaic.load(token.value, self.layout.reduce(1)),
-            (token.gates[member], token.gates[self.sizes.group + member]),
-            None if token.query is None else mosaic.load(token.query, per_column),
-        )
+    def _barrier(self) -> None:
+        if not self.interpret:
+            ptx("bar.sync 0;")
 
-    def _fma(self, a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
-        return mosaic.multiply_add(a, b, c, self.interpret, self.layout)
+    def fill(self, window: _Window, records: Ref, queries: Ref, first: jax.Array) -> None:
+        """Loads the keys from `first` on."""
+        sizes, size = self.sizes, self.window_size
 
-    def _in_strips(self, vector: jax.Array) -> _State:
-        shape = self.rows, len(vector)
-        wide = mosaic.along_columns(vector.astype(jnp.float32), shape, self.layout)
-        return [wide[:, i : i + _STRIP] for i in range(0, len(vector), _STRIP)]
+        def load(ref: Ref, columns: pl.Slice | slice, layout: Any) -> jax.Array:
+            part = ref.at[pl.ds(first, size), jax.lax.axis_index("head"), columns]
+            return mosaic.load(part, layout).astype(jnp.float32)
 
-    def times(self, state: _State, vector: jax.Array) -> jax.Array:
-        """[rows]: the product with a vector [key_dim]."""
-        first, *others = self._in_strips(vector)
-        total = state[0] * first
-        for strip, x in zip(state[1:], others, strict=True):
-            total = self._fma(strip, x, total)
+        keys = load(records.vectors, pl.ds(sizes.channels, sizes.key_dim), _layout(size))
+        gates = load(records.gates, slice(None), _layout(size, 2, spread=False))
+        unstored = [(window.keys, keys), (window.gates, gates)]
+        for i, columns in enumerate(self.among_values(sizes.channels + sizes.key_dim)):
+            values = load(records.vectors, columns, _layout(size, 2))
+            unstored.append((window.values.at[:, pl.ds(i * _ROWS, _ROWS)], values))
+        if queries is not None:
+            found = load(queries, slice(None), _layout(size))
+            # Products of 16-bit numbers are exact, so an FMA here would change no bit.
+            unstored += [(window.queries, found), (window.overlaps, (found * keys).sum(axis=1))]
+        self._barrier()  # No warp still reads the last window.
+        for ref, x in unstored:
+            mosaic.store(ref, x)
+        self._barrier()
+
+    def _times(self, strips: _Strips, vector: _Strips) -> jax.Array:
+        total = _zeros()
+        for strip, x in zip(strips, vector, strict=True):
+            total = mosaic.multiply_add(strip, x, total, self.interpret, _STATE)
         return total.sum(axis=1)
 
-    def advance(self, state: _State, token: _Token) -> _State:
-        beta, alpha = token.gates
-        recalled, value = (
-            plgpu.layout_cast(mosaic.along_rows(x, state[0].shape), self.layout)
-            for x in (self.times(state, token.key), token.value.astype(jnp.float32))
-        )
-        update = self._fma(self.filled(-alpha), recalled, value) * beta
-        pairs = zip(self._in_strips(token.key), state, strict=True)
-        return [self._fma(update, key, strip * alpha) for key, strip in pairs]
+    def _scale_and_add(self, scale: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+        return mosaic.multiply_add(jnp.full(_ROWS, scale), x, y, self.interpret, _PER_ROW)
+
+    def advance(self, state: _State, window: _Window, slot: jax.Array) -> tuple[_State, _Answers]:
+        """The state after a token, and the answers to its query if the window has one.
+
+        An answer comes from the old state and the update, so both products run side by side.
+        """
+        key = _in_strips(window.keys.at[slot])
+        query = None if window.queries is None else _in_strips(window.queries.at[slot])
+        after, answers = [], []
+        for i, strips in enumerate(state):
+            beta, alpha = window.gates[slot, i], window.gates[slot, len(state) + i]
+            value = mosaic.load(window.values.at[slot, pl.ds(i * _ROWS, _ROWS)], _PER_ROW)
+            update = self._scale_and_add(-alpha, self._times(strips, key), value) * beta
+            if query is not None:
+                remembered = self._times(strips, query) * alpha
+                answers.append(self._scale_and_add(window.overlaps[slot], update, remembered))
+            update = plgpu.layout_cast(mosaic.along_rows(update, (_ROWS, _STRIP)), _STATE)
+            pairs = zip(key, strips, strict=True)
+            after.append(
+                [
+                    mosaic.multiply_add(update, k, x * alpha, self.interpret, _STATE)
+                    for k, x in pairs
+                ]
+            )
+        return after, answers
 
     def walk(
         self,
         state: _State,
         walks: Ref,
         index: jax.Array,
+        window: _Window,
         records: Ref,
         queries: Ref = None,
-        answered: Callable[[jax.Array, jax.Array], None] | None = None,
+        out: Ref = None,
     ) -> _State:
-        """Takes a walk that isn't empty. Each step loads what the next one needs."""
+        """Takes a walk that isn't empty, and writes the answers to any `queries` to `out`."""
         first, count = walks.first[index], walks.steps[index]
 
         def key_at(step: jax.Array | int) -> jax.Array:
             return walks.keys[first + jnp.minimum(step, count - 1)]
 
-        def visit(step: jax.Array, carry: Any) -> Any:
-            state, token, key, next_key = carry
-            ahead = self.load(self.token(records, queries, next_key)), next_key, key_at(step + 2)
-            if not self.interpret:  # In a chunk, keys are consecutive.
-                later = jnp.minimum(key + _LOOKAHEAD, records.gates.shape[0] - 1)
-                _prefetch(self.token(records, queries, later))
-            state = self.advance(state, token)
-            if answered:
-                answered(key, self.times(state, token.query))
-            return state, *ahead
+        is_run = key_at(count - 1) - key_at(0) == count - 1
 
-        key = key_at(0)
-        start = state, self.load(self.token(records, queries, key)), key, key_at(1)
-        return jax.lax.fori_loop(0, count, visit, start)[0]
+        def through_window(at: _Walk) -> _Walk:
+            base = jnp.minimum(at.key, records.gates.shape[0] - self.window_size)
+            end = base + self.window_size
+            self.fill(window, records, queries, base)
 
+            def visit(at: _Walk, tokens: int = 1) -> _Walk:
+                """Their keys are consecutive."""
+                state, next_key, unstored = at.state, key_at(at.step + tokens), []
+                for key in (at.key + i for i in range(tokens)):
+                    state, answers = self.advance(state, window, key - base)
+                    unstored += [(key, *x) for x in zip(self.among_values(), answers, strict=False)]
+                for key, columns, x in unstored:  # No load could pass a store.
+                    mosaic.store(out.at[key, jax.lax.axis_index("head"), columns], x)
+                return _Walk(state, at.step + tokens, next_key)
 
-def _prefetch(token: _Token) -> None:
-    for ref in token:
-        if ref is not None:
-            lines = range(0, ref.shape[0] * ref.dtype.itemsize, _CACHE_LINE)
-            ptx(" ".join(f"prefetch.L2 [$0 + {offset}];" for offset in lines), reads=[ref])
+            def has_group(at: _Walk) -> jax.Array:
+                return is_run & (at.step + _GROUP <= count) & (at.key + _GROUP <= end)
+
+            def has_token(at: _Walk) -> jax.Array:
+                return (at.step < count) & (at.key >= base) & (at.key < end)
+
+            if self.window_size == _WINDOWS[-1]:
+                at = jax.lax.while_loop(has_group, lambda at: visit(at, _GROUP), at)
+            return jax.lax.while_loop(has_token, visit, at)
+
+        start = _Walk(state, jnp.int32(0), key_at(0))
+        return jax.lax.while_loop(lambda at: at.step < count, through_window, start).state
 
 
 def answer(
@@ -167,54 +248,64 @@ def answer(
     interpret: bool,
 ) -> jax.Array:
     """float32 [rows, key_heads, values]. `records` has an entry for each key."""
-    tile = _Tile(sizes, interpret)
-    rows = len(queries)
+    rows, most_walks = len(queries), len(plan.longest_first)
+    tile = _Tile(sizes, _window_size(len(records.gates), len(plan.read)), interpret)
+    keys = max(len(records.gates), tile.window_size)
+    walkers = min(_WALKERS, most_walks)
 
     def kernel(
-        queries_ref: Ref, records_ref: Ref, states_ref: Ref, plan_ref: Ref, out_ref: Ref
+        inputs_ref: Ref, states_ref: Ref, plan_ref: Ref, out_ref: Ref, window: _Window
     ) -> None:
-        request = jax.lax.axis_index("request")
-        head, first = tile.place(sizes.values)
+        def leaf_at(turn: jax.Array) -> jax.Array:
+            return plan_ref.longest_first[jnp.minimum(turn, most_walks - 1)]
 
-        def answered(key: jax.Array, x: jax.Array) -> None:
-            @pl.when(len(records.gates) == rows or key < rows)
-            def store() -> None:
-                mosaic.store(out_ref.at[key, head, pl.ds(first, tile.rows)], x)
+        def has_walk(turn: jax.Array) -> jax.Array:
+            return (turn < most_walks) & (plan_ref.walks.steps[leaf_at(turn)] > 0)
 
-        def walk_to(leaf: jax.Array) -> None:
-            state = [tile.filled(0.0)] * (sizes.key_dim // _STRIP)
+        def take_walk(turn: jax.Array) -> jax.Array:
+            leaf = leaf_at(turn)
+            state = tile.zeros()
             if states_ref is not None:
                 pool, layer = states_ref
-                state = tile.read(pool.at[layer[0]], plan_ref.read[request])
-            tile.walk(state, plan_ref.walks, leaf, records_ref, queries_ref, answered)
+                state = tile.read(pool.at[layer[0]], plan_ref.read[plan_ref.request[leaf]])
+            tile.walk(state, plan_ref.walks, leaf, window, *inputs_ref, out_ref)
+            return turn + walkers
 
-        @pl.loop(plan_ref.leaves[request, 0], plan_ref.leaves[request, 1])
-        def each_row(row: jax.Array) -> None:
-            pl.when(plan_ref.walks.steps[row] > 0)(lambda: walk_to(row))
+        jax.lax.while_loop(has_walk, take_walk, jax.lax.axis_index("walker"))
 
-    return mosaic.launch(
-        kernel,
-        name="delta_answer",
-        grid={"request": len(plan.read), "tile": tile.count},
-        out=jax.ShapeDtypeStruct((rows, sizes.key_heads, sizes.values), jnp.float32),
-        interpret=interpret,
-    )(queries, records, None if past is None else (past.states, past.layer), plan)
+    inputs = jax.tree.map(lambda x: _at_least(x, keys), (records, queries))
+    # The tiles of a long walk need an SM each. An early start would crowd the first SMs to be free.
+    early = mosaic.dependent_launch.value and rows <= _MOST_ROWS_TO_START_EARLY
+    with mosaic.dependent_launch(early):
+        return mosaic.launch(
+            kernel,
+            name="delta_answer",
+            grid={"walker": walkers, **tile.grid},
+            out=jax.ShapeDtypeStruct((keys, sizes.key_heads, sizes.values), jnp.float32),
+            scratch=tile.scratch(answers=True),
+            own_barriers=True,
+            interpret=interpret,
+        )(inputs, None if past is None else (past.states, past.layer), plan)[:rows]
 
 
 def replay(records: Records, plan: ReplayPlan, states: jax.Array, interpret: bool) -> jax.Array:
     """The layers alone fill the GPU, so each thread block takes all the requests in turn."""
-    tile = _Tile(replay_sizes(records, states), interpret)
+    window_size = _window_size(records.gates.shape[1], len(plan.read))
+    tile = _Tile(replay_sizes(records, states), window_size, interpret)
 
-    def kernel(records_ref: Ref, plan_ref: Ref, states_ref: Ref) -> None:
+    def kernel(records_ref: Ref, plan_ref: Ref, states_ref: Ref, window: _Window) -> None:
         layer = jax.lax.axis_index("layer")
         mine = Records(*(x.at[layer] for x in records_ref))
         pool = states_ref.at[layer]
 
         def replay_request(request: jax.Array) -> None:
             state = tile.read(pool, plan_ref.read[request])
-            state = tile.walk(state, plan_ref.walks, request, mine)
-            for ref, x in zip(tile.strips(pool.at[plan_ref.write[request]]), state, strict=True):
-                mosaic.store(ref, x)
+            state = tile.walk(state, plan_ref.walks, request, window, mine)
+            for refs, strips in zip(
+                tile.in_state(pool.at[plan_ref.write[request]]), state, strict=True
+            ):
+                for ref, x in zip(refs, strips, strict=True):
+                    mosaic.store(ref, x)
 
         @pl.loop(0, len(plan.read))
         def each_request(request: jax.Array) -> None:
@@ -223,8 +314,10 @@ def replay(records: Records, plan: ReplayPlan, states: jax.Array, interpret: boo
     return mosaic.launch(
         kernel,
         name="delta_replay",
-        grid={"layer": len(states), "tile": tile.count},
+        grid={"layer": len(states), **tile.grid},
         out=jax.ShapeDtypeStruct(states.shape, states.dtype),
+        scratch=tile.scratch(answers=False),
+        own_barriers=True,
         in_place=True,
         interpret=interpret,
-    )(records, plan, states)
+    )(jax.tree.map(lambda x: _at_least(x, window_size, axis=1), records), plan, states)

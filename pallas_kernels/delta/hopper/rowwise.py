@@ -1,5 +1,6 @@
 """The stages before and after the recurrence. A thread block takes a row, and a warp a key head."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -29,6 +30,22 @@ def _over_root(x: jax.Array, weight: float, eps: float, layout: Any) -> jax.Arra
     return x * plgpu.layout_cast(mosaic.along_rows(factor, x.shape), layout)
 
 
+def _gates(logits: Ref, weights: Ref, heads: pl.Slice) -> jax.Array:
+    """One row's `Records.gates`, for these heads. All the lanes of a warp hold the same."""
+    group = weights.a_log.shape[1]
+    layout = plgpu.Layout.TILED(
+        plgpu.Tiling(((heads.size, 1),)),
+        warp_dims={1: (plgpu.Replicated(4),), 2: (plgpu.Replicated(2), -2), 4: (-2,)}[heads.size],
+        lane_dims=(plgpu.Replicated(32),),
+        vector_dim=-1,
+    )
+    b, a = (mosaic.load(logits.at[heads, pl.ds(i, group)], layout) for i in (0, group))
+    x = a + mosaic.load(weights.dt_bias.at[heads], layout)
+    softplus = jnp.maximum(x, 0.0) + jnp.log(1 + jnp.exp(-jnp.abs(x)))
+    rate = jnp.exp(mosaic.load(weights.a_log.at[heads], layout))
+    return jnp.concatenate([jax.nn.sigmoid(b), jnp.exp(-rate * softplus)], axis=1)
+
+
 def convolve(
     projected: jax.Array,
     gate_logits: jax.Array,
@@ -46,14 +63,8 @@ def convolve(
         both = projected, past.earlier.vectors
         inputs = jnp.concatenate([x[..., : sizes.channels] for x in both])
     tails = None if past is None else (past.tails, past.layer)
-
-    def write_gates(head: jax.Array | int, logits: Ref, weights_ref: Ref, out: Ref) -> None:
-        for b in range(sizes.group):
-            a, value_head = sizes.group + b, head * sizes.group + b
-            x = logits[head, a] + weights_ref.dt_bias[value_head]
-            softplus = jnp.maximum(x, 0.0) + jnp.log(1 + jnp.exp(-jnp.abs(x)))
-            out[head, a] = jnp.exp(-jnp.exp(weights_ref.a_log[value_head]) * softplus)
-            out[head, b] = jax.nn.sigmoid(logits[head, b])
+    a_log, dt_bias = (x.reshape(sizes.key_heads, -1) for x in (weights.a_log, weights.dt_bias))
+    weights = dataclasses.replace(weights, a_log=a_log, dt_bias=dt_bias)
 
     def kernel(
         inputs_ref: Ref, logits_ref: Ref, weights_ref: Ref, tails_ref: Ref, plan_ref: Ref, *out: Ref
@@ -96,14 +107,13 @@ def convolve(
             return vectors_ref.at[row, heads, pl.ds(sizes.channels - sizes.key_dim + start, width)]
 
         unstored: list[tuple[Ref, jax.Array]] = []  # No load could pass a store.
+        unstored.append((gates_ref.at[row, heads], _gates(logits_ref.at[row], weights_ref, heads)))
         unstored.append((queries_ref.at[row, heads], unit(0) * sizes.key_dim**-0.5))
         unstored.append((recorded(sizes.key_dim, sizes.key_dim), unit(sizes.key_dim)))
         for start in range(2 * sizes.key_dim, sizes.channels, sizes.value_dim):
             unstored.append((recorded(start, sizes.value_dim), mixed(start, sizes.value_dim)))
         for ref, value in unstored:
             mosaic.store(ref, value.astype(ref.dtype))
-        for i in range(my_heads):
-            write_gates(heads.start + i, logits_ref.at[row], weights_ref, gates_ref.at[row])
 
     query_type = jax.ShapeDtypeStruct((rows, sizes.key_heads, sizes.key_dim), projected.dtype)
     queries, *records = mosaic.launch(
