@@ -16,7 +16,7 @@ import optax
 import specjax
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--prompts", type=int, default=32, help="in a step")
 parser.add_argument("--samples", type=int, default=8, help="for each prompt")
@@ -32,7 +32,7 @@ UNTUNED |= {"xla_gpu_enable_triton_gemm": False}
 
 
 def question(a, b):
-    return f"Question: What is {a} + {b}?\nAnswer:"
+    return f"The sum of {a} and {b} is"
 
 
 def reward(a, b, answer):
