@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from specjax.drafters import Drafter
 from specjax.models.decoder import Decoder
-from specjax.runner.transfer import Packed, pack
+from specjax.runner.transfer import Results, pack
 from specjax.step.state import DeviceState, gather
 from specjax.step.step import accept, draft, forward
 from specjax.step.types import Batch, Drafts, StepConfig, StepOutput
@@ -21,7 +21,7 @@ def loop(
     *,
     config: StepConfig,
     max_repeats: int,
-) -> tuple[DeviceState, *tuple[Packed, ...]]:
+) -> tuple[DeviceState, *tuple[Results, ...]]:
     """Runs `batch.repeats` steps, or until all are done. The results are zero-padded by steps.
 
     They are the loop's own buffers. XLA would keep temporary values in one that is written later,
@@ -54,4 +54,4 @@ def loop(
     # The launch before may have finished every request. An empty batch runs once, to warm up.
     finished = gather(state, batch.slots).done.all() & (batch.slots[0] < state.layout.slots)
     _, words, state, _ = jax.lax.while_loop(cond, body, (jnp.int32(0), zeros, state, finished))
-    return state, *map(Packed, words, types)
+    return state, *map(Results, words, types)

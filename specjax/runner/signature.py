@@ -15,7 +15,7 @@ from specjax.drafters.passages import Passages
 from specjax.models.decoder import Activations, Decoder
 from specjax.parallel.sharding import sharding_of
 from specjax.runner.loop import loop
-from specjax.runner.transfer import Packed, pack, unpack
+from specjax.runner.transfer import Results, pack, unpack
 from specjax.scheduler.buckets import SHORT_ROWS, Bucket
 from specjax.step.pack import pack_rows
 from specjax.step.state import DeviceState
@@ -45,12 +45,12 @@ def programs_of(bucket: Bucket) -> list[Program]:
 
 @dataclasses.dataclass(frozen=True)
 class _Parts:
-    """function(model, drafter, state, *held, sent) -> (what stays on the device, *`Packed`)"""
+    """function(model, drafter, state, *held, sent) -> (what stays on the device, *`Results`)"""
 
     function: Callable[..., tuple[Any, ...]]
     held: tuple[Types, ...]  # What an earlier program left on the device.
     sent: Any  # An example of what the host sends, packed.
-    kept: Types  # Packed where it can be, since every array adds to the cost of a launch.
+    kept: Types  # Results where it can be, since every array adds to the cost of a launch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,7 +205,7 @@ class StepSignature:
         ) -> tuple[Any, ...]:
             forwarded = Forwarded(*unpack(held[0], self._layout(batch, config)), held[1])
             state, output = accept(model, drafter, state, forwarded, masks, config)
-            return state, *map(Packed.of, output)
+            return state, *map(Results.of, output)
 
         match program.stage:
             case "draft":

@@ -30,14 +30,14 @@ def unpack[T](words: Any, like: T) -> T:
     return jax.tree.unflatten(structure, parts)
 
 
-class Packed(NamedTuple):
-    """Results for the host."""
+class Results(NamedTuple):
+    """What a program returns to the host, packed."""
 
     words: jax.Array  # int32 [steps, words]
     like: Any  # The types of one step's, for `unpack`.
 
     @staticmethod
-    def of(tree: Any) -> "Packed":
+    def of(tree: Any) -> "Results":
         """One step's results."""
         like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
-        return Packed(pack(tree)[None], like)
+        return Results(pack(tree)[None], like)
