@@ -20,8 +20,9 @@ from specjax.models.decoder import Decoder
 from specjax.parallel.sharding import sharding_of
 from specjax.runner.admission import Admitter, as_arrays
 from specjax.runner.compile import workers
-from specjax.runner.compile.ahead_of_time import compile_all
+from specjax.runner.compile.ahead_of_time import compile_all, compiler_options
 from specjax.runner.compile.executable_cache import ExecutableCache
+from specjax.runner.compile.mosaic_kernels import KernelCompiler
 from specjax.runner.memory.kv_cache import Budget
 from specjax.runner.signature import Program, Stage, StepSignature, Types, programs_of, types_of
 from specjax.runner.transfer import pack, unpack
@@ -205,8 +206,10 @@ class ModelRunner:
     def _compile(
         self, programs: Iterable[Program], when_ready: Callable[..., None] | None = None
     ) -> None:
-        def lower(program: Program, export: workers.Export) -> jax.stages.Lowered:
-            lowered = self.signature.lower(program, export())
+        def lower(program: Program) -> jax.stages.Lowered:
+            if exported := exports[program]() if exports else None:
+                kernels.start(exported.kernels)
+            lowered = self.signature.lower(program, exported)
             self._results[program] = lowered.results
             return lowered.step
 
@@ -219,9 +222,11 @@ class ModelRunner:
             return
         logger.info("Compiling %d step%s.", len(missing), "s" if len(missing) > 1 else "")
         start = time.perf_counter()
-        with workers.exporting(self.signature, missing) as exports:
-            lowerings = {p: functools.partial(lower, p, export) for p, export in exports.items()}
-            compile_all(lowerings, self._platform, add)
+        with workers.exporting(self.signature, missing) as exports, ThreadPoolExecutor() as threads:
+            device = next(iter(self._replicated.addressable_devices))
+            kernels = KernelCompiler(threads, device, compiler_options(self._platform))
+            lowerings = {p: functools.partial(lower, p) for p in exports or missing}
+            compile_all(lowerings, self._platform, add, kernels.wait if exports else None)
         self.compile_seconds += time.perf_counter() - start
 
     def _add(self, program: Program, executable: jax.stages.Compiled) -> None:

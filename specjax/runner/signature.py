@@ -14,6 +14,7 @@ from specjax.drafters import Drafter
 from specjax.drafters.passages import Passages
 from specjax.models.decoder import Activations, Decoder
 from specjax.parallel.sharding import sharding_of
+from specjax.runner.compile import mosaic_kernels
 from specjax.runner.loop import loop
 from specjax.runner.transfer import Results, pack, unpack
 from specjax.scheduler.buckets import SHORT_ROWS, Bucket
@@ -66,6 +67,7 @@ class Exported:
     module: bytearray
     outputs: jax.tree_util.PyTreeDef
     results: Types
+    kernels: mosaic_kernels.Modules
 
 
 def types_of(tree: Any) -> Types:
@@ -152,8 +154,10 @@ class StepSignature:
 
         # JAX refuses custom calls with no compatibility guarantee, but the same version loads this.
         allowed = [jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")]
-        export = jax.export.export(jax.jit(flat), platforms=[platform], disabled_checks=allowed)
-        return Exported(export(*leaves).serialize(), outputs[0], results[0])
+        jitted = jax.jit(flat)
+        export = jax.export.export(jitted, platforms=[platform], disabled_checks=allowed)(*leaves)
+        kernels = mosaic_kernels.modules_of(jitted.trace(*leaves))
+        return Exported(export.serialize(), outputs[0], results[0], kernels)
 
     @property
     def _replicated(self) -> jax.sharding.Sharding:

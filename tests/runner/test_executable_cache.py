@@ -9,7 +9,7 @@ from jax.experimental.compilation_cache import compilation_cache
 import pallas_kernels
 from specjax import EngineError, NgramDrafter, SamplingParams
 from specjax.parallel.collectives import on_mesh
-from specjax.runner.compile import executable_cache, workers
+from specjax.runner.compile import executable_cache, mosaic_kernels, workers
 from specjax.runner.model_runner import ModelRunner
 from specjax.runner.signature import Program, StepSignature, programs_of
 from specjax.scheduler.buckets import Bucket
@@ -236,7 +236,10 @@ def test_workers_lower_the_hopper_kernels_for_a_mesh(caplog):
     for exported in found:
         module = jax.export.deserialize(exported.module)
         assert (module.platforms, module.nr_devices) == (("cuda",), 2)
-        assert "mosaic_gpu" in module.mlir_module()
+        # Each kernel can be compiled ahead of the program, and is then found by its hash.
+        assert exported.kernels
+        assert set(mosaic_kernels._HASH.findall(module.mlir_module())) == set(exported.kernels)
+        assert {jax.export.deserialize(x).nr_devices for x in exported.kernels.values()} == {1}
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
@@ -55,17 +55,21 @@ def compile_all[K](
     lowerings: Mapping[K, Callable[[], jax.stages.Lowered]],
     platform: str,
     when_ready: Callable[[K, jax.stages.Compiled], object] | None = None,
+    before_compiling: Callable[[], None] | None = None,
 ) -> dict[K, jax.stages.Compiled]:
     """Lowers on this thread, since lowering holds the GIL, and compiles on others meanwhile.
 
-    Then this thread calls `when_ready` for each, while the rest still compile.
+    Then this thread calls `when_ready` for each, while the rest still compile. With
+    `before_compiling`, none compiles until all are lowered and that has returned.
     """
     steps = {}
     with ThreadPoolExecutor(os.cpu_count()) as threads, _gc_paused():
-        keys = {
-            threads.submit(lower().compile, compiler_options(platform)): key
-            for key, lower in track(lowerings.items(), len(lowerings), "Tracing")
-        }
+        tracked = track(lowerings.items(), len(lowerings), "Tracing")
+        lowered: Iterable[tuple[K, jax.stages.Lowered]] = ((key, lower()) for key, lower in tracked)
+        if before_compiling:
+            lowered = list(lowered)
+            before_compiling()
+        keys = {threads.submit(x.compile, compiler_options(platform)): key for key, x in lowered}
         for future in track(as_completed(keys), len(keys), "Compiling"):
             steps[keys[future]] = future.result()
             if when_ready:

@@ -49,10 +49,6 @@ def _cores() -> int:
 _REPLICAS_AT_ONCE = threading.Semaphore(max(1, _cores() // 16))  # Each starts about 16 workers.
 
 
-def _no_export() -> None:
-    """The `Export` of a program that the caller is to lower."""
-
-
 def _effort(programs: Sequence[Program]) -> int:
     """Roughly the seconds that one process takes to lower them. It lowers each kernel once."""
     layers = {x.rows for x in programs if x.stage in ("forward", "loop")}
@@ -164,8 +160,11 @@ def _start(
 def exporting(
     signature: StepSignature, programs: Sequence[Program]
 ) -> Iterator[dict[Program, Export]]:
-    """Yields the programs' exports, roughly in order of readiness. A failed worker only warns."""
-    exports: dict[Program, Export] = dict.fromkeys(programs, _no_export)
+    """Yields the programs' exports, roughly in order of readiness, or none if workers don't pay.
+
+    A failed worker only warns.
+    """
+    exports: dict[Program, Export] = {}
     slow = signature.model.kernels.name in _PLATFORMS and _effort(programs) > _LEAST_EFFORT
     with contextlib.ExitStack() as stack:
         if slow and _cores() >= _FEWEST_CORES and jax.process_count() == 1:
