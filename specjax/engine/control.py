@@ -12,6 +12,7 @@ from specjax.engine.multihost import on_every_node
 from specjax.engine.residence import Residence
 from specjax.errors import EngineError, InputError, check_bool, check_choice
 from specjax.loading.drafters.update import DrafterWeights
+from specjax.loading.hub import locate
 from specjax.loading.update import Weights
 from specjax.parallel.sharding import outside_callers_mesh
 from specjax.runner.channel import Channel
@@ -72,6 +73,8 @@ class Control:
         ):
             raise InputError("version", f"must be a string of 1 to {_LONGEST_VERSION} characters")
         weights = self._for_all_nodes(weights)
+        if path := weights if isinstance(weights, str) else "":
+            locate(path, weights=True, field="weights")  # No request waits for a download.
         residence, shared = self._residence, self._shared
         with self._held(with_siblings=True) as users, self._updating():
             if running == "finish" and any(_on_cores(users, _has_stalled_requests)):
@@ -85,7 +88,6 @@ class Control:
                 _on_cores(users, lambda core: core.abort_all(parked=False))
             version = version or str(shared.updates + 1)
             _on_cores(users, lambda core: core.hold("weights"))
-            path = weights if isinstance(weights, str) else ""
             try:
                 self._everywhere(residence.commit_update, version, path)
             except BaseException:

@@ -6,6 +6,7 @@ import functools
 import gc
 import weakref
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,6 +113,18 @@ def test_the_path_and_the_fingerprint_follow_the_weights(live, fresh, new_folder
     live.update_weights(tensors_in(TINY))
     live.release_memory()
     assert [first, (live.model_path, live.fingerprint)] == [(str(TINY), first[1]), ("", first[1])]
+
+
+def test_requests_run_while_an_update_downloads(live, old, new_folder, monkeypatch):
+    def download(*_, **__):
+        holds.append(on_core(live, lambda core: set(core.holds)))
+        return str(new_folder)
+
+    holds = []
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    live.update_weights("someone/policy")
+    assert holds[0] == set()
+    assert outputs(live) != old
 
 
 def test_old_weights_are_freed_one_at_a_time_where_memory_is_short(live, new_folder, monkeypatch):
