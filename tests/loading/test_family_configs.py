@@ -127,6 +127,26 @@ def test_a_mistral_that_names_no_window_has_the_usual_one(tmp_path):
     assert windows(read_config(file.parent, {}, None)) == [4096, 4096]
 
 
+MINISTRAL3_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16, "llama_4_scaling_beta": 0.1}
+MINISTRAL3_ROPE |= {"original_max_position_embeddings": 16384, "mscale": 1, "mscale_all_dim": 1}
+GROUPED = {"n_group": 8, "topk_group": 4, "n_shared_experts": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "usual"),
+    [
+        ("ministral3", {}, {"rope_scaling": MINISTRAL3_ROPE, "rope_theta": 1e6}),
+        ("ministral3", {}, {"max_position_embeddings": 262144}),
+        ("glm5", {"n_group": 2}, {"topk_group": 1}),
+        ("deepseek_v32", {"n_routed_experts": 16}, GROUPED),
+        ("kimi_k25", {"n_routed_experts": 16}, GROUPED),
+    ],
+)
+def test_a_setting_that_is_left_out_means_what_it_does_in_transformers(name, given, usual):
+    left_out = read_config(FIXTURES / name, given | dict.fromkeys(usual), None)
+    assert left_out == read_config(FIXTURES / name, given | usual, None)
+
+
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [

@@ -48,6 +48,13 @@ def test_another_spelling_gives_the_same_model(changes):
     assert read_config(DENSE, changes, None) == read_config(DENSE, {}, None)
 
 
+def test_a_layer_types_yarn_is_truncated_whatever_it_says_as_in_transformers():
+    yarn = {"rope_type": "yarn", "factor": 4, "truncate": False}
+    ropes = {"sliding_attention": yarn, "full_attention": yarn}
+    config = read_config(DENSE, {"rope_parameters": ropes}, None)
+    assert [mixer.rope.truncate for mixer in config.mixers] == [True, True]
+
+
 def test_values_come_from_the_keys_only_where_the_config_says_so():
     overrides = {"attention_k_eq_v": False, "per_layer_config": {"1": FULL, "3": FULL}}
     with pytest.raises(InputError, match=r"missing tensors: model.layers.1.self_attn.v_proj"):

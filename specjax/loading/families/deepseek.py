@@ -21,6 +21,7 @@ MTP = MtpLayout(
         "norm.scale": "shared_head.norm.weight",
     },
 )
+_DEFAULTS = {"n_group": 8, "topk_group": 4, "n_shared_experts": 1, "use_sliding_window": False}
 
 
 def _indexer(settings: Settings, rope_dim: int) -> IndexerConfig:
@@ -62,14 +63,14 @@ def _moe(settings: Settings) -> MoEConfig:
     settings.only("topk_method", "noaux_tc")
     count = settings.size("n_routed_experts")
     width = settings.size("moe_intermediate_size")
-    if count % (groups := settings.size("n_group", 1)):
+    if count % (groups := settings.size("n_group")):
         raise InputError("n_group", f"{groups} doesn't divide {count} experts")
-    top_groups = settings.size("topk_group", groups, high=groups)
+    top_groups = settings.size("topk_group", high=groups)
     return MoEConfig(
         count=count,
         top=settings.size("num_experts_per_tok", high=count // groups * top_groups),
         width=width,
-        shared_width=width * settings.size("n_shared_experts", 0, low=0),
+        shared_width=width * settings.size("n_shared_experts", low=0),
         sigmoid=True,
         groups=groups,
         top_groups=top_groups,
@@ -106,13 +107,13 @@ V3 = Family(
     name="deepseek_v3",
     architectures=("DeepseekV3ForCausalLM",),
     read=lambda settings: _read(settings, sparse=False),
-    defaults={"use_sliding_window": False},
+    defaults=_DEFAULTS,
     mtp=MTP,
 )
 V32 = Family(
     name="deepseek_v32",
     architectures=("DeepseekV32ForCausalLM",),
     read=lambda settings: _read(settings, sparse=True),
-    defaults={"use_sliding_window": False},
+    defaults=_DEFAULTS,
     mtp=MTP,
 )

@@ -55,7 +55,7 @@ def _rope(settings: Settings, kind: str) -> Rope:
         return dataclasses.replace(rope, turned_share=share)
     if share != 1 and rope.kind != "default":  # For that kind transformers ignores it.
         raise unsupported("partial_rotary_factor")
-    return rope
+    return dataclasses.replace(rope, truncate=True)  # transformers ignores a layer type's.
 
 
 def _attention(settings: Settings, kind: str) -> GQAConfig:

@@ -11,6 +11,15 @@ from specjax.models.config import LayerSpec, ModelConfig
 
 _WITH_VISION = "Mistral3ForConditionalGeneration"
 _GROWTH = "llama_4_scaling_beta"
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    _GROWTH: 0.1,
+}
 
 
 def _read(settings: Settings) -> ModelConfig:
@@ -40,5 +49,11 @@ MINISTRAL3 = dataclasses.replace(
     name="ministral3",
     architectures=("Ministral3ForCausalLM", _WITH_VISION),
     model_types=(),
-    defaults={"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5},
+    defaults={
+        "head_dim": 128,
+        "max_position_embeddings": 262144,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_scaling": _YARN,
+    },
 )
