@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from pallas_kernels import signatures
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.attention import tiled
 from pallas_kernels.attention.inputs import AttentionPlan, AttentionSizes, hopper_unsupported_reason
-from pallas_kernels.common.ordered import ORDERED, PLAIN
+from pallas_kernels.common.ordered import ORDERED
 from pallas_kernels.delta import inputs as delta_inputs
 from pallas_kernels.delta import reference as delta_reference
 from pallas_kernels.delta.inputs import Records
@@ -27,6 +27,9 @@ from pallas_kernels.mla import sizes
 from pallas_kernels.moe import reference as moe_reference
 from pallas_kernels.moe import routing
 from pallas_kernels.norm import reference as norm_reference
+
+if TYPE_CHECKING:
+    from pallas_kernels.common.tpu_parts import Interpret
 
 logger = logging.getLogger(__name__)
 
@@ -130,25 +133,34 @@ def hopper(interpret: bool = False) -> Kernels:
     )
 
 
-def _tiled(name: str, matmul: Any, attention: Any, row_invariant: bool, interpret: bool) -> Kernels:
-    kernel = functools.partial(matmul.grouped_matmul, interpret=interpret)
-    matmuls = Matmuls(matmul.pack, kernel, takes_dense=row_invariant)
-    attend = functools.partial(attention.attend, interpret=interpret)
-    grouped = functools.partial(
-        attention_reference.attention, attend=attend, arithmetic=ORDERED if row_invariant else PLAIN
-    )
-    latent = functools.partial(tiled.latent_attention, attend)
+def _tiled(
+    name: str, interpret: object, *, matmul: Any, norm: Any, attention: Any, mla: Any, delta: Any
+) -> Kernels:
+    """Triton's kernels or the TPU's, from their modules."""
+
+    def bound(operation: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(operation, interpret=interpret)
+
+    matmuls = Matmuls(matmul.pack, bound(matmul.grouped_matmul))
+    attend = bound(attention.attend)
+    grouped = functools.partial(attention_reference.attention, attend=attend, arithmetic=ORDERED)
+    dense_latent = functools.partial(tiled.latent_attention, attend)
     return dataclasses.replace(
         REFERENCE,
         name=name,
-        row_invariant=row_invariant,
+        row_invariant=True,
         prepare=matmuls.prepare,
         matmul=matmuls.matmul,
         gated_matmul=matmuls.gated_matmul,
-        experts=matmuls.experts,
-        head_matmul=matmuls.head_matmul if row_invariant else REFERENCE.head_matmul,
+        add_norm=jax.jit(bound(norm.add_norm), static_argnames="eps"),
         attention=jax.jit(grouped, static_argnames="scale"),
-        latent_attention=jax.jit(latent, static_argnames=_MLA_STATIC),
+        experts=matmuls.experts,
+        head_matmul=matmuls.head_matmul,
+        latent_attention=jax.jit(dense_latent, static_argnames=_MLA_STATIC),
+        select_keys=jax.jit(bound(mla.select_keys), static_argnames="top_k"),
+        sparse_attention=jax.jit(bound(mla.sparse_attention), static_argnames=_MLA_STATIC),
+        delta=jax.jit(bound(delta.delta)),
+        replay=jax.jit(bound(delta.replay)),
     )
 
 
@@ -158,29 +170,29 @@ def triton(interpret: bool = False) -> Kernels:
     from pallas_kernels.attention import triton as attention
     from pallas_kernels.delta import triton as delta
     from pallas_kernels.matmul import triton as matmul
-    from pallas_kernels.mla import triton as latent
+    from pallas_kernels.mla import triton as mla
     from pallas_kernels.norm import triton as norm
 
-    def jitted(operation: Callable[..., Any], *static: str) -> Callable[..., Any]:
-        return jax.jit(functools.partial(operation, interpret=interpret), static_argnames=static)
-
-    return dataclasses.replace(
-        _tiled("triton", matmul, attention, True, interpret),
-        add_norm=jitted(norm.add_norm, "eps"),
-        select_keys=jitted(latent.select_keys, "top_k"),
-        sparse_attention=jitted(latent.sparse_attention, *_MLA_STATIC),
-        delta=jitted(delta.delta),
-        replay=jitted(delta.replay),
+    return _tiled(
+        "triton", interpret, matmul=matmul, norm=norm, attention=attention, mla=mla, delta=delta
     )
 
 
 @functools.cache
-def tpu(interpret: bool = False) -> Kernels:
-    """The Mosaic TPU kernels. With `interpret` they run, slowly, on a CPU."""
-    from pallas_kernels.attention import tpu as attention
-    from pallas_kernels.matmul import tpu as matmul
+def tpu(interpret: "Interpret" = False) -> Kernels:
+    """The Mosaic TPU kernels. With `interpret` they run on a CPU.
 
-    return _tiled("tpu", matmul, attention, False, interpret)
+    A `pltpu.InterpretParams` chooses the TPU's own interpreter, which is slower and stricter.
+    """
+    from pallas_kernels.attention import tpu as attention
+    from pallas_kernels.delta import tpu as delta
+    from pallas_kernels.matmul import tpu as matmul
+    from pallas_kernels.mla import tpu as mla
+    from pallas_kernels.norm import tpu as norm
+
+    return _tiled(
+        "tpu", interpret, matmul=matmul, norm=norm, attention=attention, mla=mla, delta=delta
+    )
 
 
 def _triton_unsupported_reason(device: Any, dtype: DTypeLike, *_: Any) -> str | None:

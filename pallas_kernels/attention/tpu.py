@@ -1,14 +1,20 @@
-"""Paged attention on a TPU.
+"""Paged attention on a TPU, in an order that depends on absolute positions alone.
 
-The queries are cut into blocks, whatever their requests. A block is *visited* once for each request
-that it holds, with the other requests' queries masked. The grid's last axis takes that request's
-uncommitted keys and then its KV cache, and ends with the longest visit. Beyond the end of a shorter
-one the index maps repeat themselves, so Pallas copies nothing. The visits and the page table are
-prefetched into scalar memory, where they steer the pipeline's copies.
+A query has one online softmax. It starts from its sink, and takes blocks of 128 positions from
+first to last. A block of which it sees nothing leaves it unchanged.
+
+The flat batch is cut into tiles of rows, whatever their requests. A tile is *visited* once for
+each request that it holds, with the other requests' rows masked. The grid's last axis takes the
+visit's blocks, and ends with the longest visit. Beyond the end of a shorter one the index maps
+repeat themselves, so Pallas copies nothing. The visits and the page table are prefetched into
+scalar memory, where they steer the pipeline's copies.
+
+Past the KV cache, a one-hot matmul moves uncommitted keys to their positions in the block: once
+for all the rows of a chunk, and for each node of a tree with its own ancestors.
 """
 
 import functools
-from collections.abc import Callable
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,124 +23,84 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.attention.inputs import KVContext
-from pallas_kernels.attention.splits import EMPTY_MAX
-from pallas_kernels.attention.tiled import LOG2_E
-from pallas_kernels.attention.tiles import key_starts, longest, uncommitted, visible_in_window
-from pallas_kernels.matmul.tiled import dot
-from pallas_kernels.ragged import RaggedBatch, row_owners, starts_of
+from pallas_kernels.attention.tiled import LOG2_E, SUM_WIDTH, Part, column
+from pallas_kernels.attention.tiles import key_starts, longest, uncommitted
+from pallas_kernels.common.tpu_parts import LANES, SUBLANES, Interpret, Ref, fixed_dot, padded
+from pallas_kernels.ragged import MAX_KEYS, RaggedBatch, row_owners, starts_of
 
-_SPAN = 256  # Keys in a step, and the most queries in a block.
-_MOST_PAGES = 8  # In a step. Each is an operand of its own.
+_BLOCK = MAX_KEYS  # Positions in a step. One matmul can thus place all the keys of a tree.
+_MOST_QUERIES = 256  # Of one KV head, in a tile.
+_MOST_COLUMNS = 8 * LANES  # Of the keys of all the KV heads in a step.
 _TABLE_ENTRIES = 2**16  # In one call: a quarter of scalar memory.
-_WORD = 32
-
-# The columns of `_row_facts`. Keys are numbered as `uncommitted` lays them out.
-_REQUEST, _OLDEST, _FIRST_KEY, _LAST_KEY = range(4)
-
-# The running maximum and sum of each row, and its weighted values.
-type _Softmax = tuple[jax.Array, jax.Array, jax.Array]
+_HIDDEN = -(2**30)  # The position of a key that a node doesn't see.
 
 
-class _Visits(NamedTuple):
-    """Each is int32 [visits]."""
+class _Visit(NamedTuple):
+    """Each is int32 [visits], or a scalar in the kernel."""
 
-    block: jax.Array
-    request: jax.Array
-    first_key: jax.Array  # The first and last uncommitted keys that its queries may see.
-    last_key: jax.Array
-    oldest: jax.Array  # The first cached position that its request sees.
+    tile: jax.Array
+    first_row: jax.Array  # The request has the tile's rows from `first_row` to `end_row`.
+    end_row: jax.Array
+    oldest: jax.Array  # The first position that any of those sees.
+    first_block: jax.Array  # They see keys in so many `steps` from this block on.
+    steps: jax.Array
+    table_row: jax.Array
     length: jax.Array
+    is_tree: jax.Array
+    first_key: jax.Array  # The request's, among those that `uncommitted` gives.
+
+    def start(self, step: jax.Array) -> jax.Array:
+        """The first position of a step's block."""
+        return (self.first_block + jnp.minimum(step, self.steps - 1)) * _BLOCK
+
+    def run(self, step: jax.Array) -> jax.Array:
+        """The first of the `_BLOCK` uncommitted keys among which a step finds its own."""
+        past_the_cache = jnp.maximum(self.start(step) - self.length, 0)
+        return self.first_key + jnp.where(self.is_tree != 0, 0, past_the_cache)
 
 
-def _padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
-    return jnp.pad(x, [(0, -n % multiple if i == axis else 0) for i, n in enumerate(x.shape)])
+class _Tiles(NamedTuple):
+    """A tile has `tokens` rows. Their queries are padded to `size`."""
 
-
-def _dequantized(cached: jax.Array) -> jax.Array:
-    if cached.dtype != jnp.uint8:
-        return cached
-    return jax.lax.bitcast_convert_type(cached, jnp.float8_e4m3fn).astype(jnp.float32)
-
-
-def _advance(
-    state: _Softmax, scores: jax.Array, weigh: Callable[[jax.Array], jax.Array]
-) -> _Softmax:
-    """In a kernel: an online softmax step for scores [rows, keys]. `weigh` is the PV matmul."""
-    row_max, row_sum, out = state
-    new_max = jnp.maximum(row_max, scores.max(axis=1, keepdims=True))
-    weights = jnp.exp2(scores - new_max)
-    rescale = jnp.exp2(row_max - new_max)
-    row_sum = row_sum * rescale + weights.sum(axis=1, keepdims=True)
-    return new_max, row_sum, out * rescale + weigh(weights)
-
-
-def _merge(parts: _Softmax, written: jax.Array, sinks: jax.Array | None) -> jax.Array:
-    """Finishes a softmax whose parts are [parts, rows, kv_heads, group, 1 or value_width].
-
-    A row's part counts only if it is written [parts, rows]. A row with none comes out as zeros.
-    """
-    row_max, row_sum, out = (
-        jnp.where(written[..., None, None, None], x, blank)
-        for x, blank in zip(parts, (EMPTY_MAX, 0, 0), strict=True)
-    )
-    sink = -jnp.inf if sinks is None else sinks.reshape(row_max.shape[2:]) * LOG2_E
-    highest = jnp.maximum(row_max.max(axis=0), sink)
-    weights = jnp.exp2(row_max - highest)
-    total = jnp.exp2(sink - highest) + (row_sum * weights).sum(axis=0)
-    return (out * weights).sum(axis=0) / jnp.where(total == 0, 1, total)
-
-
-def _row_facts(batch: RaggedBatch) -> jax.Array:
-    """int32 [rows, columns]. Any columns after the named ones have a bit for each key of a tree."""
-    request = batch.request
-    is_tree = batch.is_tree[request]
-    start = key_starts(batch)[request]
-    oldest = jnp.zeros_like(request) if batch.oldest is None else batch.oldest
-    first = jnp.where(is_tree, 0, jnp.maximum(oldest - batch.lengths[request], 0))
-    last = jnp.where(is_tree, batch.earlier + batch.sizes[request] - 1, batch.offsets)
-    facts = jnp.stack([request, oldest, start + first, start + last], axis=1)
-    if (visible := visible_in_window(batch)) is None:
-        return facts
-    bits = _padded(visible, 1, _WORD).reshape(batch.rows, -1, _WORD)
-    words = jnp.where(bits, 1 << jnp.arange(_WORD), 0).sum(axis=2)
-    return jnp.concatenate([facts, jnp.where(is_tree[:, None], words, -1)], axis=1)
-
-
-def _sees(facts: jax.Array, keys: jax.Array) -> jax.Array:
-    """In the kernel: whether each query sees uncommitted keys [queries, keys]."""
-    _, _, first, last, *words = (facts[:, i : i + 1] for i in range(facts.shape[1]))
-    seen = (keys >= first) & (keys <= last)
-    if not words:
-        return seen
-    bit = keys - first
-    word = jnp.broadcast_to(words[0], keys.shape)
-    for i, later in enumerate(words[1:], 1):
-        word = jnp.where(bit >= i * _WORD, later, word)
-    return seen & (word >> (bit & _WORD - 1) & 1 != 0)
+    q: Any  # [kv_heads, tiles, size, width]
+    seen: Any  # int32 [tiles, size, 2]: the first and the last position that each query sees
+    # int32 [tiles, tokens, 1, _BLOCK]: where a node sees each key of its tree, or None with no tree
+    places: Any
+    sinks: Any  # float32 [kv_heads, size, 1], with log2(e)
 
 
 def _visits(
-    batch: RaggedBatch, facts: jax.Array, requests: range, size: int, group: int
-) -> tuple[_Visits, jax.Array]:
-    """The visits of these requests to blocks of `size` queries, and how many are real."""
+    batch: RaggedBatch, seen: jax.Array, requests: range, tokens: int
+) -> tuple[_Visit, jax.Array]:
+    """The visits of these requests, and how many are real. seen is [tiles, tokens, 2]."""
     starts = batch.starts[requests.start : requests.stop + 1]
-    first_block = starts[:-1] * group // size
-    blocks = jnp.where(jnp.diff(starts) > 0, pl.cdiv(starts[1:] * group, size) - first_block, 0)
-    visit_starts = starts_of(blocks)
-    most = pl.cdiv(batch.rows * group, size) + len(requests) - 1
+    first_tile = starts[:-1] // tokens
+    counts = jnp.where(jnp.diff(starts) > 0, pl.cdiv(starts[1:], tokens) - first_tile, 0)
+    visit_starts = starts_of(counts)
+    most = len(seen) + len(requests) - 1
     owner = row_owners(visit_starts, most)
-    real = jnp.arange(most) < visit_starts[-1]
-    block = first_block[owner] + jnp.arange(most) - visit_starts[owner]
-    first_row = jnp.maximum(block * size // group, starts[owner])
-    last_row = jnp.minimum(pl.cdiv((block + 1) * size, group), starts[owner + 1]) - 1
+    tile = first_tile[owner] + jnp.arange(most) - visit_starts[owner]
+    first_row = jnp.maximum(starts[owner] - tile * tokens, 0)
+    end_row = jnp.minimum(starts[owner + 1] - tile * tokens, tokens)
+    own = (jnp.arange(tokens) >= first_row[:, None]) & (jnp.arange(tokens) < end_row[:, None])
+    last = jnp.where(own, seen[tile, :, 1], 0).max(axis=1)
+    oldest = jnp.where(own, seen[tile, :, 0], last[:, None]).min(axis=1)
     request = requests.start + owner
-    oldest = jnp.zeros_like(batch.lengths)
-    if batch.oldest is not None:
-        owners = jnp.where(batch.is_real, batch.request, len(oldest))
-        oldest = batch.lengths.at[owners].min(batch.oldest, mode="drop")
-    keys = facts[first_row, _FIRST_KEY], facts[last_row, _LAST_KEY]
-    visits = _Visits(block, request, *keys, oldest[request], batch.lengths[request])
-    return _Visits(*(jnp.where(real, x, 0) for x in visits)), visit_starts[-1]
+    of_request = (x[request] for x in (batch.lengths, batch.is_tree, key_starts(batch)))
+    blocks = oldest // _BLOCK, last // _BLOCK - oldest // _BLOCK + 1
+    visits = tile, first_row, end_row, oldest, *blocks, owner, *of_request
+    real = jnp.arange(most) < visit_starts[-1]
+    found = _Visit(*(jnp.where(real, x, 0) for x in visits))
+    return found._replace(steps=jnp.maximum(found.steps, 1)), visit_starts[-1]
+
+
+def _places(batch: RaggedBatch) -> jax.Array | None:
+    """int32 [rows, 1, _BLOCK]. See `_Tiles`."""
+    if batch.visible is None:
+        return None
+    visible = padded(batch.visible, 1, _BLOCK)
+    positions = batch.lengths[batch.request, None] + jnp.cumsum(visible, axis=1) - 1
+    return jnp.where(visible, positions, _HIDDEN)[:, None]
 
 
 def attend(
@@ -146,170 +112,263 @@ def attend(
     scale: jax.Array | float,
     value_width: int,
     *,
-    interpret: bool,
+    interpret: Interpret,
 ) -> jax.Array:
     """See `reference.attend`."""
     rows, kv_heads, group, width = q.shape
     if past is None:
-        past = KVContext(jnp.zeros((1, 1, *kv.shape[1:3], 128, width), q.dtype), jnp.zeros(1, int))
+        pool = jnp.zeros((1, 1, *kv.shape[1:3], _BLOCK, width), q.dtype)
+        past = KVContext(pool, jnp.zeros(1, jnp.int32))
     width = past.pool.shape[5]
-    # Twice a request's queries, so that few requests lie in two blocks and are visited twice.
-    size = min(_SPAN, pl.cdiv(min(2 * longest(batch), rows) * group, 16) * 16)
-    q = _padded(_padded(q.swapaxes(0, 1).reshape(kv_heads, rows * group, -1), 1, size), 2, width)
-    kv = _padded(uncommitted(kv, past, batch).transpose(1, 2, 0, 3), 3, width)
-    span = min(_SPAN, pl.cdiv(kv.shape[2], 16) * 16)
-    facts = _row_facts(batch)
-    call = functools.partial(
-        _call,
-        q,
-        _padded(kv, 2, span),
-        _padded(jnp.repeat(facts, group, axis=0), 0, size),
-        past,
-        jnp.full(1, scale * LOG2_E, jnp.float32),
-        size=size,
-        span=span,
-        value_width=value_width,
-        interpret=interpret,
+    # Twice a request's rows, so that few requests lie in two tiles and are visited twice.
+    tokens = max(1, min(_MOST_QUERIES // group, 2 * longest(batch), rows))
+
+    def in_tiles(x: jax.Array) -> jax.Array:
+        return padded(x, 0, tokens).reshape(-1, tokens, *x.shape[1:])
+
+    q = jnp.moveaxis(in_tiles(q), 2, 0).reshape(kv_heads, -1, tokens * group, q.shape[3])
+    oldest = jnp.zeros(rows, jnp.int32) if batch.oldest is None else batch.oldest
+    seen = in_tiles(jnp.stack([oldest, batch.positions], axis=1))
+    logits = jnp.full(kv_heads * group, -jnp.inf) if sinks is None else sinks.astype(jnp.float32)
+    tiles = _Tiles(
+        padded(padded(q, 2, SUBLANES), 3, width),
+        padded(seen.repeat(group, axis=1), 1, SUBLANES),
+        jax.tree.map(in_tiles, _places(batch)),
+        padded(jnp.tile(logits.reshape(kv_heads, group, 1) * LOG2_E, (1, tokens, 1)), 1, SUBLANES),
     )
+    new = padded(padded(uncommitted(kv, past, batch).transpose(1, 2, 0, 3), 2, _BLOCK), 3, width)
+    # A one-hot matmul would spread a NaN to every key, so the largest number stands in for it.
+    new = jnp.where(jnp.isfinite(new), new, jnp.finfo(new.dtype).max)
+    factor = jnp.full(1, scale * LOG2_E, jnp.float32)
+
+    out = jnp.zeros((rows, kv_heads, group, value_width), jnp.float32)
     requests, max_pages = batch.page_table.shape
     at_once = max(1, _TABLE_ENTRIES // max_pages)
-    results = []
-    written = []
     for first in range(0, requests, at_once):
         some = range(requests)[first : first + at_once]
         table = batch.page_table[some.start : some.stop]
-        results.append(call(*_visits(batch, facts, some, size, group), table, first))
-        written.append(batch.is_real & (batch.request // at_once == first // at_once))
-    row_max, row_sum, out = (
-        jnp.stack(x)[:, :, : rows * group].reshape(len(x), kv_heads, rows, group, -1).swapaxes(1, 2)
-        for x in zip(*results, strict=True)
-    )
-    return _merge((row_max, row_sum, out), jnp.stack(written), sinks)
+        visits, count = _visits(batch, seen, some, tokens)
+        found = _call(visits, count, table, tiles, new, past, factor, group, value_width, interpret)
+        found = found[:, :, : tokens * group].reshape(kv_heads, -1, group, value_width)
+        written = batch.is_real & (batch.request >= some.start) & (batch.request < some.stop)
+        out = jnp.where(written[:, None, None, None], found[:, :rows].swapaxes(0, 1), out)
+    return out
+
+
+def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def _widened(cached: jax.Array) -> jax.Array:
+    if cached.dtype == jnp.uint8:
+        cached = jax.lax.bitcast_convert_type(cached, jnp.float8_e4m3fn)
+    return cached.astype(jnp.float32)
+
+
+class _Step:
+    """In the kernel: one block of one visit, for one KV head at a time."""
+
+    def __init__(self, visit: _Visit, tiles: _Tiles, state: Part, scale: Ref, group: int) -> None:
+        self.visit = visit
+        self.start = visit.start(pl.program_id(2))
+        self._run = visit.run(pl.program_id(2))
+        self._tiles = tiles
+        self._state = state
+        self._scale = scale[0]
+        self._group = group
+
+    def owns(self, shape: tuple[int, ...], first_row: jax.Array, end_row: jax.Array) -> jax.Array:
+        """bool [queries, n]: whether a query is one of these rows'."""
+        query = _iota(shape, 0)
+        return (query >= first_row * self._group) & (query < end_row * self._group)
+
+    def cached(self, pieces: list[Ref], head: jax.Array) -> list[jax.Array]:
+        """For each part, float32 [_BLOCK, width]. It is zero where the visit sees no cached key."""
+        parts, _, size, width = pieces[0].shape
+        positions = self.start + _iota((_BLOCK, width), 0)
+        live = (positions >= self.visit.oldest) & (positions < self.visit.length)
+        missing = _BLOCK - len(pieces) * size  # No request has that many pages.
+        zeros = [jnp.zeros((missing, width), jnp.float32)] if missing else []
+        found = (
+            jnp.concatenate([*(_widened(piece[part, head]) for piece in pieces), *zeros])
+            for part in range(parts)
+        )
+        # Mask with `where`, as a slot that the request doesn't see may hold NaN.
+        return [jnp.where(live, x, 0) for x in found]
+
+    def _run_keys(self, halves: list[Ref], head: jax.Array) -> list[jax.Array]:
+        """For each part, the run's keys [_BLOCK, width]. Key i of the batch is at i % _BLOCK."""
+        early, late = halves
+        parts, _, *shape = early.shape
+        is_early = _iota(tuple(shape), 0) >= jax.lax.rem(self._run, _BLOCK)
+        found = (
+            jnp.where(is_early, _widened(early[part, head]), _widened(late[part, head]))
+            for part in range(parts)
+        )
+        return [x.astype(early.dtype) for x in found]
+
+    def _one_hot(self, row: jax.Array) -> jax.Array:
+        """[_BLOCK, _BLOCK]: for each position of the block, the key that `row` sees there."""
+        visit = self.visit
+        square = _BLOCK, _BLOCK
+        places = visit.length + self._run - visit.first_key + _iota(square, 1)
+        if self._tiles.places is not None:
+            in_tree = jnp.broadcast_to(self._tiles.places[row], square)
+            places = jnp.where(visit.is_tree != 0, in_tree, places)
+        places = pltpu.roll(places, jax.lax.rem(self._run, _BLOCK), 1)
+        is_there = places == self.start + _iota(square, 0)
+        return jnp.where(is_there, 1.0, 0.0).astype(self._tiles.q.dtype)
+
+    def with_uncommitted(
+        self, cached: list[jax.Array], halves: list[Ref], head: jax.Array, row: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The block's keys and values as `row` sees them."""
+        one_hot = self._one_hot(row)
+        run = self._run_keys(halves, head)
+        # One of the two terms is zero, so the sum is exact.
+        found = [old + fixed_dot(one_hot, new) for old, new in zip(cached, run, strict=True)]
+        is_broken = found[0] == float(jnp.finfo(one_hot.dtype).max)
+        return jnp.where(is_broken, jnp.nan, found[0]), found[-1]
+
+    def add(
+        self, head: jax.Array, keys: jax.Array, values: jax.Array, rows: tuple[jax.Array, jax.Array]
+    ) -> None:
+        """Takes the block into the softmax of a range of rows."""
+        q, limits, _, _ = self._tiles
+        scores = fixed_dot(q[head], keys.astype(q.dtype), transposed=True) * self._scale
+        positions = self.start + _iota(scores.shape, 1)
+        seen = (positions >= limits[:, 0:1]) & (positions <= limits[:, 1:2])
+        scores = jnp.where(seen & self.owns(scores.shape, *rows), scores, -jnp.inf)
+        values = values[:, : self._state.out.shape[2]].astype(q.dtype)
+        self.store(head, self.load(head).add(scores, values, fixed_dot))
+
+    def load(self, head: jax.Array) -> Part:
+        return Part(*(ref[head] for ref in self._state))
+
+    def store(self, head: jax.Array, part: Part) -> None:
+        for ref, value in zip(self._state, part, strict=True):
+            ref[head] = value
+
+
+def _body(
+    visits: _Visit,
+    _table: Ref,
+    _layer: Ref,
+    scale: Ref,
+    tiles: _Tiles,
+    new: list[Ref],
+    pieces: list[Ref],
+    out: Ref,
+    *state: Ref,
+    group: int,
+) -> None:
+    visit = _Visit(*(ref[pl.program_id(1)] for ref in visits))
+    number = pl.program_id(2)
+    step = _Step(visit, tiles, Part(*state), scale, group)
+    is_cached = step.start + _BLOCK <= visit.length
+    # In a block that isn't all cached, each node of a tree has keys of its own.
+    together = jnp.where(is_cached | (visit.is_tree == 0), visit.end_row - visit.first_row, 1)
+
+    def take_block(head: jax.Array) -> None:
+        @pl.when(number == 0)
+        def _() -> None:
+            step.store(head, Part.sink(tiles.sinks[head], out.shape[2]))
+
+        cached = step.cached(pieces, head)
+
+        @pl.loop(visit.first_row, visit.end_row - together + 1)
+        def _(row: jax.Array) -> None:
+            keys, values = jax.lax.cond(
+                is_cached,
+                lambda: (cached[0], cached[-1]),
+                lambda: step.with_uncommitted(cached, new, head, row),
+            )
+            step.add(head, keys, values, (row, row + together))
+
+        @pl.when(number == visit.steps - 1)
+        def _() -> None:
+            total = step.load(head)
+            result = total.out / column(total.row_sum)
+            owned = step.owns(result.shape, visit.first_row, visit.end_row)
+            out[head] = jnp.where(owned, result, out[head])
+
+    pl.when(number < visit.steps)(lambda: pl.loop(0, out.shape[0])(take_block))
 
 
 def _call(
-    q: jax.Array,
-    kv: jax.Array,
-    facts: jax.Array,
-    past: KVContext,
-    scale: jax.Array,
-    visits: _Visits,
+    visits: _Visit,
     count: jax.Array,
     table: jax.Array,
-    first_request: int,
-    *,
-    size: int,
-    span: int,
+    tiles: _Tiles,
+    new: jax.Array,
+    past: KVContext,
+    scale: jax.Array,
+    group: int,
     value_width: int,
-    interpret: bool,
-) -> list[jax.Array]:
-    """The unfinished softmax of the blocks visited. `table` begins with `first_request`'s pages."""
-    kv_heads, queries, width = q.shape
-    parts = len(kv)
+    interpret: Interpret,
+) -> jax.Array:
+    """float32 [kv_heads, tiles, size, value_width]. Rows that no visit owns may hold anything."""
+    kv_heads, _, size, width = tiles.q.shape
+    parts = len(new)
     page_size = past.pool.shape[4]
     max_pages = table.shape[1]
-    pages = max(1, min(_SPAN // page_size, _MOST_PAGES, max_pages))
-    stride = pages * page_size
-    most_heads = max(1, 8 * 128 * _SPAN // (max(width, 128) * max(stride, _SPAN)))
+    # A block is fetched in pieces, each of which lies in one page and is an operand of its own.
+    piece = math.gcd(page_size, _BLOCK)
+    pieces = min(_BLOCK, max_pages * page_size) // piece
+    pool = past.pool.reshape(*past.pool.shape[:4], -1, piece, width)
+    waste = pl.cdiv(8, piece)  # Memory has tiles of 8 rows.
+    most_heads = max(1, _MOST_COLUMNS // (max(width, LANES) * waste))
     heads = max(n for n in range(1, most_heads + 1) if kv_heads % n == 0)
-
-    def new_steps(visit: _Visits) -> jax.Array:
-        return jax.lax.div(visit.last_key, span) - jax.lax.div(visit.first_key, span) + 1
-
-    def first_page(visit: _Visits) -> jax.Array:
-        return jax.lax.div(visit.oldest, page_size)
-
-    def body(visits: Any, table: Any, layer: Any, *refs: Any) -> None:
-        scale, q, facts, kv, cached, row_max, row_sum, out = refs
-        number = pl.program_id(1)
-        step = pl.program_id(2)
-        visit = _Visits(*(x[number] for x in visits))
-        position = first_page(visit) * page_size + (step - new_steps(visit)) * stride
-
-        def take(blocks: list[Any], seen: jax.Array, live: jax.Array | None) -> None:
-            seen &= facts[:, _REQUEST : _REQUEST + 1] == visit.request
-
-            @pl.loop(0, heads)
-            def _(head: Any) -> None:
-                found = [
-                    jnp.concatenate([_dequantized(block[part, head]) for block in blocks])
-                    for part in range(parts)
-                ]
-                values = found[-1][:, :value_width]
-                # Mask with `where`, as a slot that the request doesn't see may hold NaN.
-                values = (values if live is None else jnp.where(live, values, 0)).astype(q.dtype)
-                scores = dot(q[head], found[0].astype(q.dtype), transposed=True) * scale[0]
-                row_max[head], row_sum[head], out[head] = _advance(
-                    (row_max[head], row_sum[head], out[head]),
-                    jnp.where(seen, scores, -jnp.inf),
-                    lambda weights: dot(weights.astype(q.dtype), values),
-                )
-
-        previous = visits.block[jnp.maximum(number - 1, 0)]
-
-        @pl.when((step == 0) & ((number == 0) | (previous != visit.block)))
-        def _() -> None:
-            row_max[...] = jnp.full_like(row_max, EMPTY_MAX)
-            row_sum[...] = jnp.zeros_like(row_sum)
-            out[...] = jnp.zeros_like(out)
-
-        @pl.when(step < new_steps(visit))
-        def _() -> None:
-            first = (jax.lax.div(visit.first_key, span) + step) * span
-            keys = first + jax.lax.broadcasted_iota(jnp.int32, (size, span), 1)
-            take([kv], _sees(facts, keys), None)
-
-        @pl.when((step >= new_steps(visit)) & (position < visit.length))
-        def _() -> None:
-            keys = position + jax.lax.broadcasted_iota(jnp.int32, (size, stride), 1)
-            values = position + jax.lax.broadcasted_iota(jnp.int32, (stride, value_width), 0)
-            seen = (keys >= facts[:, _OLDEST : _OLDEST + 1]) & (keys < visit.length)
-            take(cached, seen, (values >= visit.oldest) & (values < visit.length))
 
     def spec(shape: tuple[int | None, ...], place: Any) -> pl.BlockSpec:
         """`place` takes the block of heads, the visit, the step, the page table and the layer."""
 
         def index_map(head: Any, number: Any, step: Any, visits: Any, *scalars: Any) -> Any:
-            return place(head, _Visits(*(x[number] for x in visits)), step, *scalars)
+            return place(head, _Visit(*(x[number] for x in visits)), step, *scalars)
 
         return pl.BlockSpec(shape, index_map)
 
-    def page_at(i: int, head: Any, visit: _Visits, step: Any, table: Any, layer: Any) -> Any:
-        last = jax.lax.div(jnp.maximum(visit.length - 1, 0), page_size)
-        last_turn = jax.lax.div(jnp.maximum(last - first_page(visit), 0), pages)
-        turn = jnp.clip(step - new_steps(visit), 0, last_turn)
-        column = jnp.minimum(first_page(visit) + turn * pages + i, last)
-        row = jnp.maximum(visit.request - first_request, 0)
-        return layer[0], table[row * max_pages + column], 0, head, 0, 0
+    def piece_at(i: int, head: Any, visit: _Visit, step: Any, table: Any, layer: Any) -> Any:
+        position = jnp.minimum(visit.start(step) + i * piece, jnp.maximum(visit.length - 1, 0))
+        page = table[visit.table_row * max_pages + jax.lax.div(position, page_size)]
+        return layer[0], page, 0, head, jax.lax.div(jax.lax.rem(position, page_size), piece), 0, 0
 
-    def new_at(head: Any, visit: _Visits, step: Any, *_: Any) -> Any:
-        turn = jnp.minimum(step, new_steps(visit) - 1)
-        return 0, head, jax.lax.div(visit.first_key, span) + turn, 0
+    def half_at(i: int, head: Any, visit: _Visit, step: Any, *_: Any) -> Any:
+        block = jax.lax.div(visit.run(step) + i * (_BLOCK - 1), _BLOCK)
+        return 0, head, jnp.minimum(block, new.shape[2] // _BLOCK - 1), 0
 
-    def block_spec(columns: int) -> pl.BlockSpec:
-        return spec((heads, size, columns), lambda head, visit, *_: (head, visit.block, 0))
+    def of_queries(columns: int) -> pl.BlockSpec:
+        return spec((heads, None, size, columns), lambda head, visit, *_: (head, visit.tile, 0, 0))
 
-    page = None, None, parts, heads, page_size, width
-    steps = new_steps(visits) + pl.cdiv(visits.length - first_page(visits) * page_size, stride)
-    widths = 1, 1, value_width
+    def of_tile(x: jax.Array) -> pl.BlockSpec:
+        return spec((None, *x.shape[1:]), lambda _, visit, *__: (visit.tile, *[0] * (x.ndim - 1)))
+
+    of_places = jax.tree.map(of_tile, tiles.places)
+    of_sinks = spec((heads, size, 1), lambda head, *_: (head, 0, 0))
+    of_piece = None, None, parts, heads, None, piece, width
     return pl.pallas_call(
-        body,
+        functools.partial(_body, group=group),
         name="attend",
-        out_shape=[jax.ShapeDtypeStruct((kv_heads, queries, n), jnp.float32) for n in widths],
+        out_shape=jax.ShapeDtypeStruct((*tiles.q.shape[:3], value_width), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
-            grid=(kv_heads // heads, jnp.maximum(count, 1), steps.max()),
+            grid=(kv_heads // heads, jnp.maximum(count, 1), visits.steps.max()),
             in_specs=[
                 pl.BlockSpec(memory_space=pltpu.SMEM),
-                block_spec(width),
-                spec((size, facts.shape[1]), lambda _, visit, *__: (visit.block, 0)),
-                spec((parts, heads, span, width), new_at),
-                [spec(page, functools.partial(page_at, i)) for i in range(pages)],
+                _Tiles(of_queries(width), of_tile(tiles.seen), of_places, of_sinks),
+                [
+                    spec((parts, heads, _BLOCK, width), functools.partial(half_at, i))
+                    for i in (0, 1)
+                ],
+                [spec(of_piece, functools.partial(piece_at, i)) for i in range(pieces)],
             ],
-            out_specs=[block_spec(n) for n in widths],
+            out_specs=of_queries(value_width),
+            scratch_shapes=[
+                pltpu.VMEM((heads, size, n), jnp.float32) for n in (1, SUM_WIDTH, value_width)
+            ],
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary", "arbitrary")
         ),
-        interpret=pltpu.InterpretParams() if interpret else False,
-    )(visits, table.ravel(), past.layer, scale, q, facts, kv, [past.pool] * pages)
+        interpret=interpret,
+    )(visits, table.ravel(), past.layer, scale, tiles, [new] * 2, [pool] * pieces)

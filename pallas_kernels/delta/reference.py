@@ -1,6 +1,6 @@
 """Gated DeltaNet in plain JAX. This defines the answer.
 
-Prefill, decoding, verification and the replay all take one token at a time through `_advance`.
+Prefill, decoding, verification and the replay all take one token at a time through `_step`.
 The usual chunked form for prefill would round differently.
 """
 
@@ -30,8 +30,13 @@ def _read(pool: jax.Array, layer: Any, state: jax.Array) -> jax.Array:
     return jnp.where(state.reshape(state.shape + (1,) * (pool.ndim - 2)) < 0, 0, found)
 
 
-def _advance(sizes: DeltaSizes, state: jax.Array, record: Records) -> jax.Array:
-    """States [..., value_heads, value_dim, key_dim], after one row each."""
+def _step(
+    sizes: DeltaSizes, state: jax.Array, record: Records, query: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array | None]:
+    """States [..., value_heads, value_dim, key_dim], after one row each.
+
+    For one state and its row's query [key_heads, key_dim], the row's output too.
+    """
     state = state.reshape(*state.shape[:-3], sizes.key_heads, sizes.group, *state.shape[-2:])
     vectors = record.vectors[..., sizes.channels :].astype(jnp.float32)
     key = vectors[..., None, None, : sizes.key_dim]
@@ -39,7 +44,10 @@ def _advance(sizes: DeltaSizes, state: jax.Array, record: Records) -> jax.Array:
     beta, alpha = jnp.split(record.gates[..., None], 2, axis=-2)
     update = beta * (value - alpha * (state * key).sum(axis=-1))
     state = alpha[..., None] * state + update[..., None] * key
-    return state.reshape(*state.shape[:-4], sizes.value_heads, *state.shape[-2:])
+    state = state.reshape(*state.shape[:-4], sizes.value_heads, *state.shape[-2:])
+    if query is None:
+        return state, None
+    return state, (state * jnp.repeat(query, sizes.group, axis=0)[:, None]).sum(axis=-1)
 
 
 def _convolve(
@@ -78,16 +86,19 @@ def _gates(logits: jax.Array, weights: DeltaWeights) -> jax.Array:
     return jnp.concatenate([jax.nn.sigmoid(b), alpha], axis=-1)
 
 
-def _recur(
+def token_by_token(
     sizes: DeltaSizes,
     queries: jax.Array,
     records: Records,
     past: DeltaContext | None,
     plan: DeltaPlan,
+    *,
+    step: Callable[..., Any] = _step,
 ) -> jax.Array:
     """float32 [rows, value_heads, value_dim]. It takes the rows in order, for reverse mode's sake.
 
     A row whose parent isn't the row before it restarts, and replays its ancestors.
+    `step` is a back end's kernel for one token, to use in place of this module's.
     """
     rows = len(queries)
     zeros = jnp.zeros((sizes.value_heads, sizes.value_dim, sizes.key_dim))
@@ -96,8 +107,11 @@ def _recur(
     keys, first, _ = plan.walks
     longest_path = len(keys) // rows - 1
 
+    def record(key: jax.Array) -> Records:
+        return jax.tree.map(lambda x: x[key], records)
+
     def advance(state: jax.Array, key: jax.Array) -> jax.Array:
-        return _advance(sizes, state, jax.tree.map(lambda x: x[key], records))
+        return step(sizes, state, record(key))[0]
 
     def restart(row: jax.Array) -> jax.Array:
         read = plan.read[plan.request[row]]
@@ -114,9 +128,8 @@ def _recur(
 
     def visit(state: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
         follows = (row > 0) & (plan.before[row, -1] == row - 1)
-        state = advance(jax.lax.cond(follows, lambda _: state, restart, row), row)
-        query = jnp.repeat(queries[row], sizes.group, axis=0)
-        return state, (state * query[:, None]).sum(axis=-1)
+        state = jax.lax.cond(follows, lambda _: state, restart, row)
+        return step(sizes, state, record(row), queries[row])
 
     return jax.lax.scan(visit, zeros, jnp.arange(rows))[1]
 
@@ -128,7 +141,7 @@ def delta(
     past: DeltaContext | None,
     plan: DeltaPlan,
     *,
-    recur: Callable[..., jax.Array] = _recur,
+    recur: Callable[..., jax.Array] = token_by_token,
     arithmetic: Arithmetic = PLAIN,
 ) -> tuple[jax.Array, Records]:
     """Everything between a layer's projections. Returns [rows, value_heads * value_dim].
@@ -152,7 +165,9 @@ def delta(
     return out.astype(projected.dtype), records
 
 
-def replay(records: Records, plan: ReplayPlan, states: jax.Array) -> jax.Array:
+def replay(
+    records: Records, plan: ReplayPlan, states: jax.Array, *, step: Callable[..., Any] = _step
+) -> jax.Array:
     """Takes every layer's `DeltaContext.states` through the kept rows, in place."""
     sizes = replay_sizes(records, states)
     keys, first, count = plan.walks
@@ -161,9 +176,9 @@ def replay(records: Records, plan: ReplayPlan, states: jax.Array) -> jax.Array:
     def replay_request(i: jax.Array, states: jax.Array) -> jax.Array:
         request = writers[i]
 
-        def advance(step: jax.Array, state: jax.Array) -> jax.Array:
-            row = keys[first[request] + step]
-            return _advance(sizes, state, jax.tree.map(lambda x: x[:, row], records))
+        def advance(depth: jax.Array, state: jax.Array) -> jax.Array:
+            row = keys[first[request] + depth]
+            return step(sizes, state, jax.tree.map(lambda x: x[:, row], records))[0]
 
         state = _read(states, slice(None), plan.read[request])
         state = jax.lax.fori_loop(0, count[request], advance, state)

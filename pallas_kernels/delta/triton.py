@@ -81,7 +81,7 @@ def _recur(
     *,
     interpret: bool,
 ) -> jax.Array:
-    """See `reference._recur`."""
+    """See `reference.token_by_token`."""
     rows = len(queries)
     read = plan.read[plan.request]
     if past is None:

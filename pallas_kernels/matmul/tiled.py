@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.matmul import activations, reference
+from pallas_kernels.matmul import activations
 from pallas_kernels.matmul.gating import SWIGLU, Activation
 from pallas_kernels.matmul.quantized import Kind, Quantized
 from pallas_kernels.moe.reference import Biases
@@ -114,8 +114,6 @@ class Matmuls:
     # (x, one or two weights, a `Routing` or None, the result's type, an `Activation`, and perhaps
     # a bias for each weight) -> `gated` of the matmuls
     kernel: Callable[..., jax.Array]
-    # Otherwise a 16-bit matmul without experts is left to XLA, which isn't batch-invariant.
-    takes_dense: bool
 
     @functools.partial(jax.jit, static_argnames=("self", "dtype"))
     def prepare(self, weight: Quantized, dtype: DTypeLike) -> Words:
@@ -133,9 +131,6 @@ class Matmuls:
         ready: list[Any] = [
             self.prepare(w, x.dtype) if isinstance(w, Quantized) else w for w in weights
         ]
-        if not (self.takes_dense or routing or any(isinstance(w, Words) for w in ready)):
-            sums = (reference.matmul(x, w, *biases, out_dtype=jnp.float32) for w in ready)
-            return gated(activation, *sums).astype(dtype)
         if len(set(map(_input_form, ready))) == 1:
             return self.kernel(_input_for(ready[0], x), ready, routing, dtype, activation, biases)
         apart = (

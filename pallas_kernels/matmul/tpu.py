@@ -1,4 +1,6 @@
-"""The quantized and MoE matmul on a TPU.
+"""The matmul on a TPU: 16-bit or quantized, and for MoE.
+
+One accumulator takes the tiles of K from first to last, and their depth depends on K alone.
 
 A quantized weight is held transposed. Its K then runs along sublanes, where Mosaic unpacks a word
 into neighbouring rows, and a group's scales are one row that is broadcast over them.
@@ -14,10 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.tpu_parts import LANES, SUBLANES, Interpret, fixed_dot
 from pallas_kernels.matmul.gating import Activation
-from pallas_kernels.matmul.tiled import UNIT, Routing, Words, dot, gated
+from pallas_kernels.matmul.tiled import UNIT, Routing, Words, gated
 
-_LANES = 128
 _DEPTHS, _WIDTHS = (1024, 768, 512, 256, 128), (512, 384, 256, 128)  # Of a tile, in K and in N.
 # A TPU's vector unit has no arithmetic in these types, and the wider one holds all their values.
 _WIDER = {"float16": jnp.float32, "float8_e8m0fnu": jnp.bfloat16}
@@ -73,7 +75,16 @@ def _dequantize(tile: Words) -> jax.Array:
     return groups.reshape(values.shape)
 
 
-def _padded(weight: jax.Array | Words, count: int, n: int, k: int) -> jax.Array | Words:
+def _within(tile: jax.Array, k: int, step: jax.Array) -> jax.Array:
+    """In a kernel: a 16-bit tile with zeros past K, since padding would copy the weight."""
+    depth = tile.shape[1]
+    if k % depth == 0:
+        return tile
+    columns = step * depth + jax.lax.broadcasted_iota(jnp.int32, tile.shape, 1)
+    return jnp.where(columns < k, tile.astype(jnp.float32), 0).astype(tile.dtype)
+
+
+def _padded(weight: jax.Array | Words, count: int, n: int) -> jax.Array | Words:
     """Each of `count` matrices in whole tiles. That costs nothing for the usual sizes."""
 
     def pad(x: jax.Array, axis: int) -> jax.Array:
@@ -83,7 +94,7 @@ def _padded(weight: jax.Array | Words, count: int, n: int, k: int) -> jax.Array 
 
     if isinstance(weight, Words):
         return jax.tree.map(lambda x: pad(x, 2), dataclasses.replace(weight, columns=None))
-    return jnp.pad(pad(weight, 0), ((0, 0), (0, k - weight.shape[1])))
+    return pad(weight, 0)
 
 
 def grouped_matmul(
@@ -94,11 +105,11 @@ def grouped_matmul(
     activation: Activation,
     biases: Sequence[jax.Array],
     *,
-    interpret: bool,
+    interpret: Interpret,
 ) -> jax.Array:
     """See `tiled.Matmuls`."""
     if routing is None:
-        size = min(256, len(x) + -len(x) % 16)
+        size = min(256, len(x) + -len(x) % SUBLANES)
         routing = Routing(1, jnp.zeros(pl.cdiv(len(x), size), jnp.int32), None)
     else:
         x = x if routing.rows is None else x[routing.rows.ravel()]
@@ -107,14 +118,14 @@ def grouped_matmul(
     count = routing.count
     real_n = weights[0].shape[0] // count
     # A lone matrix may end inside a tile, but an expert must start where one does.
-    n = real_n if count == 1 else real_n + -real_n % _LANES
+    n = real_n if count == 1 else real_n + -real_n % LANES
     depth = _depth(k)
-    width = next(width for width in _WIDTHS if (n + -n % _LANES) % width == 0)
+    width = next(width for width in _WIDTHS if (n + -n % LANES) % width == 0)
     tiles = len(routing.matrices)
     columns = pl.cdiv(n, width)
     steps = pl.cdiv(k, depth)
     x = jnp.pad(x, ((0, tiles * size - rows), (0, steps * depth - k)))
-    weights = [_padded(weight, count, n, steps * depth) for weight in weights]
+    weights = [_padded(weight, count, n) for weight in weights]
     biases = [
         jnp.pad(b.reshape(count, -1), ((0, 0), (0, n - real_n))).reshape(1, 1, -1) for b in biases
     ]
@@ -131,9 +142,9 @@ def grouped_matmul(
 
         for total, weight in zip(sums, weights, strict=True):
             if isinstance(weight, Words):
-                total[...] += dot(x[...], _dequantize(weight).astype(x.dtype))
+                total[...] += fixed_dot(x[...], _dequantize(weight).astype(x.dtype))
             else:
-                total[...] += dot(x[...], weight[...], transposed=True)
+                total[...] += fixed_dot(x[...], _within(weight[...], k, step), transposed=True)
 
         @pl.when(step == steps - 1)
         def _() -> None:
@@ -171,5 +182,5 @@ def grouped_matmul(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary", "arbitrary")
         ),
-        interpret=pltpu.InterpretParams() if interpret else False,
+        interpret=interpret,
     )(routing.matrices, x, weights, biases)[:rows, :real_n]

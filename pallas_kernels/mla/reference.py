@@ -34,7 +34,8 @@ def plan_latent(batch: RaggedBatch, *, sizes: LatentSizes) -> RaggedBatch:
     return batch
 
 
-def _reader(keys: jax.Array, past: KVContext | None, batch: RaggedBatch) -> _Read:
+def reader(keys: jax.Array, past: KVContext | None, batch: RaggedBatch) -> _Read:
+    """Gathers each row's keys by position."""
     key_map = KeyMap.of(batch)
     keys = uncommitted(keys, past, batch).astype(jnp.float32)
 
@@ -71,6 +72,7 @@ def _attend(
     scale: float,
     value_width: int,
 ) -> jax.Array:
+    """An online softmax over `steps` runs of positions [rows, n], where -1 is no position."""
     scaled = q.astype(jnp.float32) * scale
 
     @jax.checkpoint  # Or a gradient would keep every row's copy of the keys.
@@ -108,8 +110,14 @@ def latent_attention(
     """
     last = plan.positions
     steps = -(-_longest(past, plan) // _KEYS_A_STEP)
-    read = _reader(keys, past, plan)
+    read = reader(keys, past, plan)
     return _attend(q, read, lambda i: _run(last, i, _KEYS_A_STEP), steps, scale, value_width)
+
+
+def by_runs(score: Callable[[jax.Array], jax.Array], positions: jax.Array, span: int) -> jax.Array:
+    """Scores positions [rows, n], `span` of them at a time, so that few keys are held at once."""
+    runs = positions.reshape(len(positions), -1, span).swapaxes(0, 1)
+    return jax.lax.map(score, runs).swapaxes(0, 1).reshape(positions.shape)
 
 
 def _scores(
@@ -122,14 +130,13 @@ def _scores(
 ) -> jax.Array:
     """The indexer's scores for positions [rows, n], where n is a multiple of 64."""
     q = q.astype(jnp.float32)
-    read = _reader(keys, past, batch)
+    read = reader(keys, past, batch)
 
     def score(positions: jax.Array) -> jax.Array:
         dots = jnp.einsum("rhw,rsw->rhs", q, read(positions), precision="highest")
         return (weights[..., None] * jnp.maximum(dots, 0)).sum(axis=1)
 
-    pieces = positions.reshape(len(q), -1, _KEYS_A_STEP).swapaxes(0, 1)
-    return jax.lax.map(score, pieces).swapaxes(0, 1).reshape(positions.shape)
+    return by_runs(score, positions, _KEYS_A_STEP)
 
 
 def select_keys(
@@ -176,12 +183,16 @@ def sparse_attention(
     *,
     scale: float,
     value_width: int,
+    attend: Callable[..., jax.Array] = _attend,
 ) -> jax.Array:
-    """`latent_attention` over the positions that `select_keys` gave. No others are read."""
+    """`latent_attention` over the positions that `select_keys` gave. No others are read.
+
+    `attend` is a back end's softmax, to use in place of this module's.
+    """
     top_k = selected.shape[1]
     span = min(top_k, _KEYS_A_STEP)
     runs = jnp.pad(selected, ((0, 0), (0, -top_k % span)), constant_values=-1)
     runs = runs.reshape(len(q), -1, span)
     least = min if past is None else jnp.minimum
     steps = -(-least(_longest(past, plan), top_k) // span)
-    return _attend(q, _reader(keys, past, plan), lambda i: runs[:, i], steps, scale, value_width)
+    return attend(q, reader(keys, past, plan), lambda i: runs[:, i], steps, scale, value_width)

@@ -8,8 +8,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.inputs import KVContext
 from pallas_kernels.attention.splits import BLOCK
+from pallas_kernels.attention.tiled import Part
 from pallas_kernels.attention.triton.keys import Keys, Reader
-from pallas_kernels.attention.triton.softmax import Part, Queries, Tile
+from pallas_kernels.attention.triton.softmax import Queries, Tile
 from pallas_kernels.common import triton_parts as triton
 from pallas_kernels.common.triton_parts import Ref
 from pallas_kernels.matmul.tiled import dot

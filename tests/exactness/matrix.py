@@ -106,20 +106,27 @@ def _on_triton(model):
     return dataclasses.replace(model, options=model.options | {"kernels": "triton"}, marks=marks)
 
 
-def _interpreted(path, *marks, **options):
-    """Long enough for a tile to have keys before its tail."""
-    options = _tiny(path, "bfloat16", kernels=pallas_kernels.triton(interpret=True), **options)
-    return Model(options, 4, 176, 32, "alone", marks=(pytest.mark.slow, *marks))
+def _interpreted(back_end, path, in_ci, **options):
+    """Long enough for keys before Triton's tails, and for two of the TPU's blocks."""
+    options = _tiny(path, "bfloat16", kernels=back_end(interpret=True), **options)
+    marks = (pytest.mark.slow,) if in_ci else (pytest.mark.slow, pytest.mark.large)
+    return Model(options, 4, 176, 32, "alone", marks=marks)
 
 
 _ON_A_GPU = [name for name, model in MODELS.items() if model.options["kernels"] == "hopper"]
 MODELS |= {f"{name} triton": _on_triton(MODELS[name]) for name in _ON_A_GPU}
+_TO_INTERPRET = {
+    "qwen3 int4": (TINY, {"quantization": "int4"}),
+    "v3": (FIXTURES / "deepseek_v3", FP8_CACHE),
+    "v3.2": (_V32, {"quantization": "fp8"}),
+    "gpt-oss": (FIXTURES / "gpt_oss_mxfp4", {}),
+    "qwen3.5": (FIXTURES / "qwen3_5", {}),
+    "gemma4": (FIXTURES / "gemma4_moe", {}),
+}
 _INTERPRETED = {
-    "qwen3 int4 interpreted": _interpreted(TINY, quantization="int4"),
-    "v3.2 interpreted": _interpreted(_V32, pytest.mark.large, quantization="fp8"),
-    "gpt-oss interpreted": _interpreted(FIXTURES / "gpt_oss_mxfp4", pytest.mark.large),
-    "qwen3.5 interpreted": _interpreted(FIXTURES / "qwen3_5", pytest.mark.large),
-    "gemma4 interpreted": _interpreted(FIXTURES / "gemma4_moe", pytest.mark.large),
+    f"{name} {back_end.__name__} interpreted": _interpreted(back_end, path, path == TINY, **options)
+    for back_end in (pallas_kernels.triton, pallas_kernels.tpu)
+    for name, (path, options) in _TO_INTERPRET.items()
 }
 MODELS |= _INTERPRETED
 

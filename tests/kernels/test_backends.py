@@ -194,10 +194,10 @@ def test_steps_lower(shape, name, monkeypatch):
     steps, *args = abstract_steps(kernels, shape, *FORMATS[shape])
     with pretending(name):
         text = jax.jit(steps).trace(*args).lower(lowering_platforms=(DEVICES[name][1],)).as_text()
-    expected = {"product"} if shape == "deepseek-v3.2" else {"product", "attend"}
+    expected = {"product", "add_norm", *(SPARSE if shape == "deepseek-v3.2" else ["attend"])}
     if not on_tpu:
-        expected |= {"merge", "add_norm", *(["tails"] if "attend" in expected else SPARSE)}
-        assert "stablehlo.dot_general" not in text  # XLA would choose the order of its sums.
+        expected |= {"merge", "tails"} if "attend" in expected else {"merge"}
+    assert "stablehlo.dot_general" not in text  # XLA would choose the order of its sums.
     pattern = r'tpu_custom_call.*kernel_name = "(\w+)"' if on_tpu else r"tt.func public @(\w+)"
     assert set(re.findall(pattern, "".join(modules) or text)) == expected
     assert not any("f8E" in module for module in modules)  # Not every card has e4m3fn.

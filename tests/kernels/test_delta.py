@@ -24,13 +24,6 @@ ODD = DeltaSizes(key_heads=3, value_heads=6, key_dim=20, value_dim=38, taps=3)
 BRANCHES = [0, 0, 0, 1, 2, 3, 5]  # Row 6 is deeper than the convolution is long.
 
 
-@pytest.fixture
-def kernels(kernels):
-    if kernels.name == "tpu":
-        pytest.skip("this back end runs the reference")
-    return kernels
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def run(kernels, inputs, weights, pools, batch, earlier=None):
     """The pools' last layer is the one to read."""

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 import pallas_kernels
 from pallas_kernels import KVContext, RaggedBatch
@@ -27,8 +28,9 @@ on_gpu = pytest.mark.gpu("any")
     ]
 )
 def tiled(request):
-    name, _, interpreted = request.param.partition("-")
-    return getattr(pallas_kernels, name)(interpret=bool(interpreted))
+    if request.param == "tpu-interpreted":
+        return pallas_kernels.tpu(interpret=pltpu.InterpretParams())
+    return pallas_kernels.triton(interpret=request.param == "triton-interpreted")
 
 
 def assert_gated_product(kernels, x, gate, up):
@@ -68,6 +70,8 @@ def test_experts_that_fill_several_tiles_and_end_inside_one(tiled):
 
 
 def test_odd_heads_and_pages_in_a_long_run(tiled):
+    if tiled.name == "tpu":  # Its own interpreter takes a minute to copy such pages key by key.
+        tiled = pallas_kernels.tpu(interpret=True)
     case = Case([chunk(0, 270), chunk(75, 270)], head_dim=24, group=2, kv_heads=2, page_size=37)
     assert_matches_float64(tiled, case)
 

@@ -17,9 +17,10 @@ from pallas_kernels.attention.splits import (
     most_splits,
     split_index,
 )
+from pallas_kernels.attention.tiled import Part, column, merge
 from pallas_kernels.attention.tiles import Tiles, longest
 from pallas_kernels.attention.triton.keys import Keys, Reader, Source
-from pallas_kernels.attention.triton.softmax import Part, Queries, Tile, column, merge
+from pallas_kernels.attention.triton.softmax import Queries, Tile
 from pallas_kernels.common import triton_parts as triton
 from pallas_kernels.common.triton_parts import Ref
 from pallas_kernels.ragged import RaggedBatch, row_owners, starts_of

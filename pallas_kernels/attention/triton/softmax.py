@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.splits import BLOCK, EMPTY_MAX, body_blocks
-from pallas_kernels.attention.tiled import LOG2_E
+from pallas_kernels.attention.splits import BLOCK, body_blocks
+from pallas_kernels.attention.tiled import LOG2_E, Part, column
 from pallas_kernels.attention.triton.keys import Reader, Source
 from pallas_kernels.common import triton_parts as triton
 from pallas_kernels.common.triton_parts import static
@@ -17,34 +17,6 @@ from pallas_kernels.matmul.tiled import dot
 from pallas_kernels.ragged import RaggedBatch
 
 _MOST_ACCUMULATORS = 64 * 128  # Of one part. A thread block holds two in registers.
-SUM_WIDTH = 16  # The narrowest matmul.
-
-
-class Part(NamedTuple):
-    """The softmax over some of the keys."""
-
-    row_max: jax.Array  # [queries, 1], rounded up to an integer
-    # [queries, SUM_WIDTH], all alike. A matmul sums the weights, since the order of a reduction
-    # would follow the tile's shape.
-    row_sum: jax.Array
-    out: jax.Array  # [queries, value width], not normalized
-
-
-def _power_of_two(exponent: jax.Array) -> jax.Array:
-    """Exact, for an integer up to 0. It is 0 below the normal numbers."""
-    biased = jnp.maximum(exponent, -127).astype(jnp.int32) + 127
-    return jax.lax.bitcast_convert_type(biased << 23, jnp.float32)
-
-
-def merge(first: Part, second: Part) -> Part:
-    row_max = jnp.maximum(first.row_max, second.row_max)
-    a, b = (_power_of_two(part.row_max - row_max) for part in (first, second))
-    return Part(row_max, first.row_sum * a + second.row_sum * b, first.out * a + second.out * b)
-
-
-def column(x: jax.Array) -> jax.Array:
-    """[queries, n] whose columns are alike -> [queries, 1]"""
-    return x.max(axis=1, keepdims=True)
 
 
 @jax.tree_util.register_dataclass
@@ -119,16 +91,7 @@ class Tile:
         self.span = 64 if width <= 128 else 32 if reader.keys.parts * width <= 512 else 16
 
     def empty(self) -> Part:
-        widths = 1, SUM_WIDTH, self._pieces[0][1]
-        row_max, *sums = (jnp.zeros((len(self.places), n), jnp.float32) for n in widths)
-        return Part(row_max + EMPTY_MAX, *sums)
-
-    def sink(self, logits: jax.Array) -> Part:
-        """The part of one score a query that has no value."""
-        scores = jnp.clip(logits, EMPTY_MAX, -EMPTY_MAX)[:, None]
-        row_max = jnp.ceil(scores)
-        _, zeros, out = self.empty()
-        return Part(row_max, zeros + jnp.exp2(scores - row_max), out)
+        return Part.empty(len(self.places), self._pieces[0][1])
 
     def add(self, part: Part, at: jax.Array, live: jax.Array, seen: Any, source: Source) -> Part:
         """One step, over positions `at`. A query that has none `seen` comes back unchanged."""
@@ -139,12 +102,7 @@ class Tile:
             values = reader.read(at, live, source, 1, self._pieces[0])
         dots = [dot(*pair, transposed=True) for pair in zip(self._q, keys, strict=True)]
         scores = jnp.where(seen, sum(dots[1:], dots[0]) * self._scale, -jnp.inf)
-        row_max = jnp.maximum(part.row_max, jnp.ceil(scores.max(axis=1, keepdims=True)))
-        weights = jnp.exp2(scores - row_max).astype(values.dtype)
-        rescale = _power_of_two(part.row_max - row_max)
-        ones = jnp.ones((len(at), SUM_WIDTH), values.dtype)
-        row_sum = part.row_sum * rescale + dot(weights, ones)
-        return Part(row_max, row_sum, part.out * rescale + dot(weights, values))
+        return part.add(scores, values)
 
     def walk(self, part: Part, first: Any, end: Any, source: Source, seen: tuple[Any, Any]) -> Part:
         """Adds positions `first` to `end`, of which each query sees its own range `seen`."""

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.splits import BLOCK, body_blocks
+from pallas_kernels.attention.tiled import Part, merge
 from pallas_kernels.attention.tiles import tile_starts
 from pallas_kernels.attention.triton.bodies import Bodies
 from pallas_kernels.attention.triton.keys import Keys, Reader
-from pallas_kernels.attention.triton.softmax import Part, Queries, Tile, merge
+from pallas_kernels.attention.triton.softmax import Queries, Tile
 from pallas_kernels.common import triton_parts as triton
 from pallas_kernels.common.triton_parts import Ref
 from pallas_kernels.ragged import RaggedBatch, row_owners, starts_of
@@ -80,7 +81,7 @@ def add_tails(
         seen = jnp.maximum(tile.tail, tile.oldest), tile.last + 1
         total = merge(total, tile.walk(empty, first, end, "either", seen))
         if sinks is not None:
-            total = merge(total, tile.sink(sinks[tile.heads]))
+            total = merge(total, Part.sink(sinks[tile.heads][:, None], empty.out.shape[1]))
         tile.write(out, total)
 
     items = _items(batch, bodies)

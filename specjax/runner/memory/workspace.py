@@ -31,10 +31,15 @@ def _pending_bytes(model: Decoder, config: ModelConfig) -> int:
     return device_bytes(PendingKV.types(config.caches, 1, model.dtype, model.mesh))
 
 
+def _is_lean(model: Decoder) -> bool:
+    """Whether the kernels gather keys and walk states themselves. The TPU's leave that to XLA."""
+    return model.kernels.row_invariant and model.kernels.name != "tpu"
+
+
 def _gqa_bytes(model: Decoder, mixer: GQAConfig, layout: CacheLayout, rows: int) -> int:
     heads = mixer.heads // model.mesh.size
     queries = 4 * heads * mixer.head_dim
-    if not model.kernels.row_invariant:
+    if not _is_lean(model):
         # Each request's last tile is padded. 16 tiles at a time have scores for 128 keys.
         tiled = 2 * rows + 17 * layout.slots
         at_once = min(tiled, 16 * max(16, -(-rows // layout.slots)))
@@ -52,9 +57,9 @@ def _mla_bytes(model: Decoder, mixer: MLAConfig, layout: CacheLayout, rows: int)
     width = mixer.cache.width
     indexer = mixer.indexer
     # Eight arrays like the queries. Only the tuned kernels leave them in the model's type.
-    words = 2 * heads * width * (model.dtype.itemsize if model.kernels.row_invariant else 4)
+    words = 2 * heads * width * (model.dtype.itemsize if _is_lean(model) else 4)
     words += 4 * indexer.heads * indexer.head_dim + 8 * indexer.top_k if indexer else 0
-    if not model.kernels.row_invariant:  # Each row gathers 64 keys at a time, and scores them.
+    if not _is_lean(model):  # Each row gathers 64 keys at a time, and scores them.
         words += 4 * 64 * (width + heads)
         words += 4 * 64 * (indexer.head_dim + indexer.heads) + 8 * indexer.top_k if indexer else 0
         return 4 * rows * words
@@ -72,7 +77,7 @@ def _delta_bytes(model: Decoder, mixer: DeltaNetConfig, layout: CacheLayout, row
     layers = model.config.caches.count(mixer.cache)
     words = (4 + 3 * mixer.taps) * rows * mixer.channels  # XLA's convolution gathers every tap.
     commit = 3 * layers * min(rows, layout.slots) * (mixer.taps - 1) * mixer.channels
-    if not model.kernels.row_invariant:
+    if not _is_lean(model):
         commit += 4 * layers * mixer.values * mixer.key_dim
     return 4 * heads * max(words, commit)
 
