@@ -132,7 +132,7 @@ def assert_same_bits(kernels, rows, n, k, group, counts):
 
     full = both(x)
     g, u = (rounded(x[-64:]) @ decoded(w).T for w in (gate, up))
-    in_16_bits = kernels.name == "triton"  # It rounds the scaled weights and inputs once more.
+    in_16_bits = kernels.name in ("triton", "tpu")  # They round the scaled operands once more.
     assert error(full[-64:, :n], g + wide(bias)) < (BF16_ERROR if in_16_bits else 1e-3)
     assert error(full[-64:, n:], gated(g, u)) < BF16_ERROR
     for count in counts:
@@ -140,8 +140,8 @@ def assert_same_bits(kernels, rows, n, k, group, counts):
 
 
 def test_rows_have_the_same_bits_at_any_row_count(kernels):
-    if kernels.name not in ("cpu", "triton"):
-        pytest.skip("Hopper has the next test, and the others are exact only up to rounding")
+    if kernels.name not in ("cpu", "triton", "tpu"):
+        pytest.skip("Hopper has the next test, and the reference is exact only up to rounding")
     assert_same_bits(kernels, 80, 75, 1170, 128, [1, 2, 70])
 
 
