@@ -207,7 +207,8 @@ class StepSignature:
         def run_accept(
             model: Decoder, drafter: Drafter, state: DeviceState, held: Any, masks: GrammarMask
         ) -> tuple[Any, ...]:
-            forwarded = Forwarded(*unpack(held[0], self._layout(batch, config)), held[1])
+            sent, drafts, rows = unpack(held[0], self._layout(batch, config))
+            forwarded = Forwarded(sent, drafts, rows, held[1])
             state, output = accept(model, drafter, state, forwarded, masks, config)
             return state, *map(Results.of, output)
 

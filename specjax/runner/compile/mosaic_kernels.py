@@ -21,7 +21,7 @@ _HASH = re.compile(r'kernel_hash = "((?:[^"\\]|\\.)*)"')
 def _lowered_kernels(jaxpr: Any) -> Iterator[jax.export.Exported]:
     """Those of `lowered_once` that the program turned out to need."""
     left = [jaxpr]
-    seen = set()
+    seen = set[Any]()
     while left:
         for equation in left.pop().eqns:
             if equation.primitive.name == "lowered_once":
