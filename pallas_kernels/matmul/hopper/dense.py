@@ -116,7 +116,8 @@ def matmul(
         real_rows = rows = windows.rows(x)
         real_n = n = windows.size
         window_rows = rows // len(windows.starts)
-    tiles = choose_tiles(rows, n, k, len(weights), window_rows, heads)
+    busy_rows = rows if windows is None else windows.busy_rows(x)
+    tiles = choose_tiles(busy_rows, n, k, len(weights), window_rows, heads)
     steps = k // tiles.k
     row_tiles = pl.cdiv(rows, tiles.rows)
     # A cluster of two thread blocks shares a weight tile by TMA multicast, unless interpreted.

@@ -271,7 +271,8 @@ def matmul(
         real_rows = rows = windows.rows(x)
         real_n = n = windows.size
         window_rows = rows // len(windows.starts)
-    tiles = choose_tiles(rows, n, k, len(weights), window_rows)
+    busy_rows = rows if windows is None else windows.busy_rows(x)
+    tiles = choose_tiles(busy_rows, n, k, len(weights), window_rows)
     row_tiles = pl.cdiv(rows, tiles.rows)
     # A cluster of two thread blocks shares a weight tile by TMA multicast, unless interpreted.
     paired = tiles.consumers == 2 and row_tiles % 2 == 0 and windows is None and not interpret

@@ -49,7 +49,7 @@ def choose_tiles(
         longest = max(1, min(_LONG_STREAM // splits.units, work_tiles // slots))
         sweep = max(n for n in range(1, longest + 1) if blocks % n == 0)
     # Many windows may be idle, and a last wave of long blocks would leave the GPU half empty.
-    few = 2 * multiprocessors if windows is None else 4 * slots
+    few = 2 * multiprocessors if windows is None else 3 * slots
     cluster = splits.count if clusters and work_tiles < few else 1
     resident = min(_RESIDENT, pl.cdiv(work_tiles * cluster, multiprocessors))
     sums_bytes = 2 * MMA_ROWS * tile_rows * (1 + 2 * weights if cluster > 1 else 1)

@@ -23,6 +23,8 @@ from pallas_kernels.matmul.hopper.windows import Windows
 _TARGET_THREAD_BLOCKS = 528
 _MAX_SPLITS = 8
 _FEW_WINDOWS = 32  # Splits must not depend on the number of windows, so they assume this many.
+_FEWEST_WINDOWS = 4
+_LONG_UNITS = 20  # A block that takes so many in turn is worth cutting in two.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,10 @@ class Splits:
     def of(weight: Packed, windows: Windows | None) -> "Splits":
         blocks, units = weight.words.shape[:2]
         if windows is not None:
-            blocks = windows.size // GRAIN * _FEW_WINDOWS
+            each = windows.size // GRAIN
+            blocks = each * _FEW_WINDOWS
+            if units >= _LONG_UNITS:  # A lone row's experts would leave the GPU half empty.
+                blocks = min(blocks, max(each * _FEWEST_WINDOWS, _TARGET_THREAD_BLOCKS // 2))
         most = min(_MAX_SPLITS, _TARGET_THREAD_BLOCKS // blocks, units // Splits(1, units).stride)
         return Splits(1 << max(most, 1).bit_length() - 1, units)
 

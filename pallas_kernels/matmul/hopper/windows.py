@@ -6,6 +6,8 @@ import jax
 
 from pallas_kernels.common.mosaic import MMA_ROWS
 
+_USUAL_CHOICES = 8  # The experts of one row.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Windows:
     def rows(self, x: jax.Array) -> int:
         """Of the result."""
         return len(x) * (len(self.starts) if self.share_x else 1)
+
+    def busy_rows(self, x: jax.Array) -> int:
+        """Those that tiles are sized to spread over the GPU. Most of a shared x may be padding."""
+        return len(x) * (min(len(self.starts), _USUAL_CHOICES) if self.share_x else 1)
 
     def of_tile(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
         """In a kernel: the weight's first row for a tile, and which tile of x it takes."""

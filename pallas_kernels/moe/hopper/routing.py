@@ -127,6 +127,10 @@ def distinct(chosen: jax.Array, count: int, interpret: bool) -> tuple[jax.Array,
         mosaic.store(indices_ref, indices)
 
     out = tuple(jax.ShapeDtypeStruct((x,), jnp.int32) for x in (list_size, size))
-    launch = mosaic.launch(kernel, name="distinct", grid={"block": 1}, out=out, interpret=interpret)
+    # Were the matmul released while earlier kernels fill most SMs, its few busy thread blocks would
+    # crowd onto the rest.
+    launch = mosaic.launch(
+        kernel, name="distinct", grid={"block": 1}, out=out, holds_next=True, interpret=interpret
+    )
     experts, indices = launch(jnp.pad(chosen.ravel(), (0, size - chosen.size), constant_values=-1))
     return experts[:most], indices[: chosen.size].reshape(chosen.shape)
