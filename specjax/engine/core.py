@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from specjax.engine.logprobs import TopLogprobs, alternatives_at, chosen_at
+from specjax.engine.gains import Gains
 from specjax.engine.outputs import Delta, OutputProcessor
 from specjax.engine.rounds import round_tree
 from specjax.lookup.references import Readable, References
@@ -21,7 +21,7 @@ from specjax.runner.model_runner import ModelRunner, Pending
 from specjax.runner.signature import Program, programs_of
 from specjax.scheduler.acceptance import LEVELS, LEVELS_PER_NAT
 from specjax.scheduler.buckets import Bucket
-from specjax.scheduler.scheduler import Request, Scheduler, SchedulerOutput
+from specjax.scheduler.scheduler import Request, RunningRequest, Scheduler, SchedulerOutput
 from specjax.step.state import new_slot
 from specjax.step.types import Accepted, Details, Drafts, GrammarMask
 from specjax.text.grammar.masks import GrammarMatcher
@@ -64,16 +64,23 @@ def _programs(buckets: list[Bucket]) -> list[Program]:
     return list(dict.fromkeys(x for bucket in buckets for x in programs_of(bucket)))
 
 
-def _describe_round(
-    output: OutputProcessor, launched: _Launched, index: tuple[int, int], kept: int
+def _describe_rounds(
+    output: OutputProcessor, launched: _Launched, request: int, rounds: list[tuple[int, int]]
 ) -> None:
-    """`index` is a launch's step and its request, which took `kept` tokens from it."""
+    """`rounds` is from `Gains.rounds`. Their tokens are the last of the output."""
     accepted = launched.accepted()
-    if verified := int(accepted.predicted[index]):
-        output.count_prediction(int(accepted.from_prediction[index][: kept - 1].sum()), verified)
-    if output.round_trees is not None:
-        drafts = launched.details().drafts
-        output.round_trees.append(round_tree(drafts, accepted, index, output.token_ids, kept))
+    start = len(output.token_ids) - sum(kept for _, kept in rounds)
+    for step, kept in rounds:
+        index = step, request
+        if verified := int(accepted.predicted[index]):
+            taken = int(accepted.from_prediction[index][: kept - 1].sum())
+            output.count_prediction(taken, verified)
+        if output.round_trees is not None:
+            place = output.token_ids, start, kept
+            output.round_trees.append(
+                round_tree(launched.details().drafts, accepted, index, *place)
+            )
+        start += kept
 
 
 class EngineCore:
@@ -256,12 +263,13 @@ class EngineCore:
 
     def _launch(self, step: SchedulerOutput) -> _Launched:
         started = time.perf_counter()
+        admitted = {}
         for running in step.admitted:
             req = self._requests[running.request]
             output = req.output
             output.runs_under(self.weight_version)
             self.references.open(running.request, running.request.tokens, req.readable)
-            request = new_slot(
+            admitted[running.slot] = new_slot(
                 self._config,
                 self.runner.layout,
                 output.params,
@@ -271,7 +279,7 @@ class EngineCore:
                 cached=running.num_cached_tokens,
                 group=running.request.group,
             )
-            self.runner.admit(running.slot, request)
+        self.runner.admit(admitted)
         reqs = [self._requests[running.request] for running in step.requests]
         constrained = any(req.matcher for req in reqs)
         masker = functools.partial(self._grammar_masks, step, reqs) if constrained else None
@@ -357,43 +365,39 @@ class EngineCore:
                 output.scorer.add(chunk.start + 1, last, found)
 
     def _process_tokens(self, launched: _Launched, steps: int) -> None:
-        """This loop is the host's largest cost under load, so it leaves NumPy out."""
-        accepted = launched.accepted()
-        requests = launched.step.requests
-        kept_rows = np.asarray(accepted.rows)[..., : accepted.count.max()]
-        tokens = accepted.tokens[..., : kept_rows.shape[-1]]
-        fields = [tokens, accepted.count, accepted.drafted, accepted.failed]
-        if launched.has_details:
-            fields.append(chosen_at(launched.details().logprobs, kept_rows))
-        by_request = (x[:steps, : len(requests)].swapaxes(0, 1).tolist() for x in fields)
-        decodes = len(launched.step.decodes)
-        for i, (running, *rounds) in enumerate(zip(requests, *by_request, strict=True)):
-            if not (self.scheduler.is_current(running) and (any(rounds[1]) or any(rounds[3]))):
-                continue
-            req = self._requests[running.request]
-            output = req.output
-            for repeat, (found, count, drafted, failed, *logprobs) in enumerate(
-                zip(*rounds, strict=True)
-            ):
-                top: Sequence[TopLogprobs] = ()
-                if top_count := output.params.top_logprobs:
-                    rows = repeat, kept_rows[repeat, i, :count]
-                    top = alternatives_at(launched.details().logprobs, rows, top_count)
-                # Advance the grammar first, so that it fails on the same token with any drafter.
-                found = req.matcher.advance(found[:count]) if req.matcher else found[:count]
-                kept = output.extend(found, logprobs[0] if req.wants_logprobs else (), top)
-                self.scheduler.record(running, kept)
-                if kept and i < decodes:
-                    output.count_round(len(kept), drafted)
-                    if req.readable.prediction or output.round_trees is not None:
-                        _describe_round(output, launched, (repeat, i), len(kept))
-                    self.rounds_by_length[len(kept)] += 1
-                    self.rounds_by_width[drafted + 1] += 1
-                if failed:
-                    output.abort("the model's logits were not finite")
-                if output.finish_reason:
-                    break
+        step = launched.step
+        logprobs = launched.details().logprobs if launched.has_details else None
+        gains = Gains(launched.accepted(), logprobs, len(step.decodes))
+        reqs = [self._extend(running, gains, i, steps) for i, running in enumerate(step.requests)]
+        gains.tally(self.rounds_by_length, self.rounds_by_width)
+        for i, (req, totals) in enumerate(zip(reqs, gains.totals(), strict=False)):
+            if req:
+                req.output.count_rounds(*totals)
+                if req.readable.prediction or req.output.round_trees is not None:
+                    _describe_rounds(req.output, launched, i, list(gains.rounds(i)))
+        for req in filter(None, reqs):
             self._queue_delta(req)
+
+    def _extend(
+        self, running: RunningRequest, gains: Gains, index: int, steps: int
+    ) -> EngineRequest | None:
+        """Gives a request its tokens from so many steps. Returns it, if it has any news."""
+        tokens = gains.tokens(index)
+        if not (self.scheduler.is_current(running) and (tokens or gains.failed[index])):
+            gains.keep(index, 0)
+            return None
+        req = self._requests[running.request]
+        logprobs = gains.logprobs(index) if req.wants_logprobs else ()
+        top_count = req.output.params.top_logprobs
+        top = gains.alternatives(index, top_count) if top_count else ()
+        # Advance the grammar first, so that it fails on the same token with any drafter.
+        allowed = req.matcher.advance(tokens) if req.matcher else tokens
+        kept = req.output.extend(allowed, logprobs, top)
+        gains.keep(index, len(kept))
+        self.scheduler.record(running, kept, steps)
+        if gains.failed[index]:
+            req.output.abort("the model's logits were not finite")
+        return req
 
     def _queue_delta(self, req: EngineRequest) -> None:
         if req.matcher and req.matcher.error:

@@ -28,16 +28,10 @@ def _alternatives(ids: np.ndarray, logprobs: np.ndarray) -> TopLogprobs:
     return {token: logprob for token, logprob in pairs if logprob != -math.inf}
 
 
-def chosen_at(found: Logprobs, rows: np.ndarray) -> np.ndarray:
-    """The logprobs of the tokens after rows [steps, ...] of a launch. Other indices give any."""
-    chosen = np.asarray(found.chosen)
-    return np.stack([x.take(at, mode="clip") for x, at in zip(chosen, rows, strict=True)])
-
-
 def alternatives_at(
-    found: Logprobs, index: tuple[int, np.ndarray], count: int
+    found: Logprobs, index: tuple[np.ndarray, np.ndarray], count: int
 ) -> list[TopLogprobs]:
-    """The likeliest tokens after some rows of one of a launch's steps."""
+    """The likeliest tokens after some of a launch's rows, given by step and row."""
     ids, values = (np.asarray(x[index][:, :count]) for x in (found.top_ids, found.top))
     return list(map(_alternatives, ids, values))
 

@@ -111,7 +111,7 @@ class OutputProcessor:
     def extend(
         self, tokens: list[int], logprobs: Sequence[float] = (), top: Sequence[TopLogprobs] = ()
     ) -> list[int]:
-        """Takes one step's tokens up to the first that ends the request, and returns those."""
+        """Takes a launch's tokens up to the first that ends the request, and returns those."""
         if tokens and self.params.max_new_tokens == 0:
             self.finish_reason = "length"
             return []
@@ -136,9 +136,9 @@ class OutputProcessor:
         if not self._versions or self._versions[-1][0] != version:
             self._versions.append((version, len(self._tokens)))
 
-    def count_round(self, tokens: int, drafted: int) -> None:
-        self.rounds += 1
-        self._accepted += tokens - 1
+    def count_rounds(self, rounds: int, tokens: int, drafted: int) -> None:
+        self.rounds += rounds
+        self._accepted += tokens - rounds
         self._drafted += drafted
 
     def count_prediction(self, accepted: int, verified: int) -> None:

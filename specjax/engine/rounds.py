@@ -22,14 +22,18 @@ class RoundTree:
 
 
 def round_tree(
-    drafts: Drafts, accepted: Accepted, index: tuple[int, int], output: list[int], kept: int
+    drafts: Drafts,
+    accepted: Accepted,
+    index: tuple[int, int],
+    output: list[int],
+    start: int,
+    kept: int,
 ) -> RoundTree:
-    """`index` is a launch's step and its request, whose `output` ends in the `kept` new tokens."""
+    """`index` is a launch's step and its request, which `kept` tokens of `output` from `start`."""
     step, request = index
     first_row, end_row = accepted.starts[step, request : request + 2]
     (nodes,) = np.nonzero(drafts.valid[index][: end_row - first_row])
     drafted = nodes[1:]
-    start = len(output) - kept
     chances = np.exp(-(drafts.levels[index][drafted] + 0.5) / LEVELS_PER_NAT)
     return RoundTree(
         start=start,

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, get_args
@@ -18,7 +18,7 @@ from specjax.drafters.base import reach_of
 from specjax.drafters.passages import Passages
 from specjax.models.decoder import Decoder
 from specjax.parallel.sharding import sharding_of
-from specjax.runner.admission import Admitter, as_arrays
+from specjax.runner.admission import Admitter
 from specjax.runner.compile import workers
 from specjax.runner.compile.ahead_of_time import compile_all, compiler_options
 from specjax.runner.compile.executable_cache import ExecutableCache
@@ -185,8 +185,10 @@ class ModelRunner:
                 batch = pack(self.signature.empty_batch(program))
                 self.execute(program, None if program.stage == "accept" else batch)
 
-    def admit(self, slot: int, request: RequestStates) -> None:
-        self.fill(*as_arrays(slot, request))
+    def admit(self, requests: Mapping[int, RequestStates]) -> None:
+        """Writes each request to its slot."""
+        for arrays in self._admit.launches(requests):
+            self.fill(*arrays)
 
     def launch(
         self, step: SchedulerOutput, quoter: Quoter, masker: Masker | None, with_details: bool

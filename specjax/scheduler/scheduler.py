@@ -186,9 +186,9 @@ class Scheduler:
     def is_current(self, running: RunningRequest) -> bool:
         return self.running.get(running.request) is running
 
-    def record(self, running: RunningRequest, tokens: Iterable[int]) -> None:
-        """Appends the tokens that one step produced."""
-        running.steps_in_flight -= 1
+    def record(self, running: RunningRequest, tokens: Iterable[int], steps: int = 1) -> None:
+        """Appends the tokens that so many steps produced."""
+        running.steps_in_flight -= steps
         running.request.tokens.extend(tokens)
         self._publish(running, len(running.request.tokens) - 1)  # The newest token has no KV yet.
 

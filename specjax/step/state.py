@@ -96,7 +96,10 @@ def new_cache(model: Decoder, drafter: Drafter, layout: CacheLayout) -> DeviceSt
 
 
 def admit(state: DeviceState, slot: ArrayLike, request: RequestStates) -> DeviceState:
-    slots = jax.tree.map(lambda rows, row: rows.at[slot].set(row), state.slots, request)
+    """Or several requests, each to its slot."""
+    slots = jax.tree.map(
+        lambda rows, row: rows.at[slot].set(row, mode="drop"), state.slots, request
+    )
     return dataclasses.replace(state, slots=slots)
 
 

@@ -235,9 +235,10 @@ def test_a_host_wait_in_the_round(capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_a_compile_in_steady_state_and_a_cache_that_clips(capsys, monkeypatch, tmp_path):
-    def admit(self, slot, request):
-        jax.jit(lambda: jnp.zeros(request.num_prefill_tokens))()
-        real(self, slot, request)
+    def admit(self, requests):
+        for request in requests.values():
+            jax.jit(lambda size=request.num_prefill_tokens: jnp.zeros(size))()
+        real(self, requests)
 
     real, folder = ModelRunner.admit, copy_of("qwen3", tmp_path)
     monkeypatch.setattr(ModelRunner, "admit", admit)

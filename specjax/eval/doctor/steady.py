@@ -115,13 +115,13 @@ def watched(engine: Engine) -> Iterator[Watch]:
 
     def begin(runner: Any) -> tuple[Any, Any]:
         executables = runner.executables
-        admit = runner._admit
+        admit = runner._admit._fill
         runner.executables = {k: watch.wrap(k, x) for k, x in executables.items()}
-        runner._admit = lambda *args: admit(*_unwrap(args))
+        runner._admit._fill = lambda *args: admit(*_unwrap(args))
         return executables, admit
 
     def end(runner: ModelRunner) -> None:
-        runner.executables, runner._admit = real
+        runner.executables, runner._admit._fill = real
         runner.state = _unwrap(runner.state)
 
     watch = Watch()
