@@ -22,8 +22,7 @@ parser.add_argument("--prompts", type=int, default=32, help="in a step")
 parser.add_argument("--samples", type=int, default=8, help="for each prompt")
 parser.add_argument("--updates", type=int, default=2, help="on each step's rollouts")
 parser.add_argument("--new-tokens", type=int, default=12)
-# SmolLM2's weights are large, so smaller steps would long be rounded away in bfloat16.
-parser.add_argument("--learning-rate", type=float, default=5e-5)
+parser.add_argument("--learning-rate", type=float, default=1e-5)
 args = parser.parse_args()
 TEMPERATURE = 0.9
 CLIP = 0.2
