@@ -14,6 +14,7 @@ from pallas_kernels.ragged import RaggedBatch
 _BLOCK = 128
 # The blocks form so many loops, each over only the keys that its queries can see.
 _LOOPS = 4
+_CUDNN_WIDTH = 128
 
 
 def _einsum(spec: str, dtype: DTypeLike, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -95,6 +96,35 @@ def attend(
         parts.append(jax.lax.map(run, jax.tree.map(lambda x, i=first: x[i : i + step], blocks)))
     out = jnp.concatenate(parts).swapaxes(0, 1).reshape(sequences, -1, kv_heads, group, value_width)
     return out[:, :length].reshape(-1, kv_heads, group, value_width)
+
+
+def attend_with_cudnn(
+    q: jax.Array,
+    kv: jax.Array,
+    past: None,
+    batch: RaggedBatch,
+    sinks: jax.Array | None,
+    scale: jax.Array | float,
+    value_width: int,
+    *,
+    dtype: DTypeLike,
+) -> jax.Array:
+    """As `attend` for GQA, on which it falls back. cuDNN's backward pass is one kernel."""
+    length = batch.longest_chunk
+    is_plain = sinks is None and batch.oldest is None and dtype == jnp.bfloat16
+    if not (is_plain and length > _BLOCK and value_width <= _CUDNN_WIDTH):
+        return attend(q, kv, past, batch, sinks, scale, value_width, dtype=dtype)
+    if isinstance(scale, jax.Array):  # It holds an FP8 cache's scale, and cuDNN's is a constant.
+        q = q * scale
+        scale = 1.0
+
+    def by_sequence(x: jax.Array) -> jax.Array:
+        x = x.astype(dtype).reshape(len(batch.lengths), length, -1, value_width)
+        return jnp.pad(x, [(0, 0), (0, -length % _BLOCK), (0, 0), (0, 0)])
+
+    inputs = map(by_sequence, (q, kv[:, 0], kv[:, 1]))
+    out = jax.nn.dot_product_attention(*inputs, scale=scale, is_causal=True, implementation="cudnn")
+    return out[:, :length].reshape(q.shape).astype(jnp.float32)
 
 
 def latent_attention(

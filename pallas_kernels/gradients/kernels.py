@@ -114,7 +114,9 @@ def _mixers(kernels: Kernels) -> dict[str, _Operation]:
         return kernels.select_keys(*inputs, plans.exact, top_k=top_k)
 
     def grouped(qkv: jax.Array, *arguments: Any, scale: float | None = None) -> Any:
-        attend = functools.partial(attention.attend, dtype=qkv.dtype)
+        has_cudnn = kernels.name == "hopper" and jax.default_backend() == "gpu"
+        form = attention.attend_with_cudnn if has_cudnn else attention.attend
+        attend = functools.partial(form, dtype=qkv.dtype)
         return attention_reference.attention(qkv, *arguments, scale=scale, attend=attend)
 
     def delta(projected: Any, gate_logits: Any, weights: Any, _: Any, plan: Any) -> Any:

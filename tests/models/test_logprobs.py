@@ -155,6 +155,36 @@ def test_long_attention_with_a_window_and_sinks_has_the_references_gradient():
     _assert_close(found, gradient(reference.attend), 1e-4)
 
 
+@pytest.mark.parametrize("scale", [0.2, jnp.float32(0.2)], ids=["constant", "array"])
+def test_cudnn_is_asked_for_the_same_attention(scale, monkeypatch):
+    """XLA's implementation stands in for it."""
+
+    def stand_in(*arguments, implementation, **options):
+        asked.append(implementation)
+        return real(*(x.astype(jnp.float32) for x in arguments), **options)
+
+    def gradient(attend):
+        def loss(q, kv):
+            out = attend(q, kv, None, batch, None, scale, 16, dtype=jnp.bfloat16)
+            return (out * normal(2, *q.shape)).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(normal(0, 300, 2, 3, 16), normal(1, 300, 2, 2, 16))
+
+    asked, real = [], jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    batch = RaggedBatch.uncached(2, 150, 300)
+    _assert_close(gradient(attention.attend_with_cudnn), gradient(attention.attend), 0.02)
+    assert asked == ["cudnn"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["auto", "fp8_e4m3"])
+def test_on_hopper_cudnn_gives_attentions_gradient(cache):
+    model, _, found = _gradient("qwen3", dtype="bfloat16", kernels="hopper", kv_cache_dtype=cache)
+    assert "cudnn" in jax.jit(jax.grad(_loss)).lower(model).as_text()
+    _assert_close(found, _gradient("qwen3", _plain_loss, kernels="reference")[2], 0.2)
+
+
 @pytest.mark.parametrize("kept_bytes", [0, 2**30], ids=["computed again", "kept"])
 def test_the_heads_gradient_over_several_tiles_matches_plain_autodiff(kept_bytes, monkeypatch):
     monkeypatch.setattr(scoring, "_CPU_TILE_ROWS", 16)
