@@ -39,8 +39,8 @@ def claim_the_gpus() -> None:
 
 
 def total_memory(device: Any) -> tuple[int, float] | None:
-    """An accelerator's bytes, and the share of them in JAX's pool."""
-    if device.platform == "cpu" or "bytes_limit" not in (stats := device.memory_stats() or {}):
+    """An accelerator's bytes, and the share of them in JAX's pool, if its allocator has one."""
+    if device.platform == "cpu" or not (stats := device.memory_stats() or {}).get("bytes_limit"):
         return None
     share = (pool_share() or _JAX_POOL_SHARE) if device.platform == "gpu" else 1.0
     return int(stats["bytes_limit"] / share), share

@@ -2,6 +2,7 @@
 
 import json
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -157,3 +158,10 @@ def test_a_pool_is_made_on_its_own_devices():
     with jax.transfer_guard_device_to_device("disallow_explicit"):
         (pool,) = KVCache.empty(config.caches, 2, 8, jnp.float32, mesh_of([second])).arrays[0]
     assert pool.devices() == {second}
+
+
+def test_an_allocator_without_a_pool_does_not_count_as_a_full_device():
+    """JAX's `cuda_async` reports a limit of 0 unless it preallocates."""
+    stats = {"bytes_limit": 0, "bytes_in_use": 2**30}
+    device = types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    assert device_memory.free_bytes(device, None) > 0
