@@ -183,8 +183,6 @@ def check_long_chunk(kernels, layer, rows, piece):
     last, state, _ = layer.exact(inputs, range(3, rows + 3), *(x[0, 1] for x in pools))
     assert error(out[-1], last) < BF16_ERROR
     assert error(states[0, 1], state) < BF16_ERROR
-    if not kernels.row_invariant:
-        return
     pools, batch = tuple(x[:, 1:] for x in pools), batch_of([chunk(4, piece)])
     for taken in np.arange(3, rows + 3).reshape(-1, piece):
         got, records = run(kernels, [x[taken] for x in inputs], layer.weights, pools, batch)
@@ -194,8 +192,10 @@ def check_long_chunk(kernels, layer, rows, piece):
 
 
 @pytest.mark.slow
-def test_a_long_chunk_has_the_same_bits_as_short_ones(kernels):
-    check_long_chunk(kernels, Layer(SMALL), rows=38, piece=19)
+def test_a_long_chunk_has_the_same_bits_as_short_ones_on_hopper(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.delta.hopper.recurrence._MANY_KEYS", 32)
+    layer = Layer(dataclasses.replace(SMALL, value_heads=1))
+    check_long_chunk(pallas_kernels.hopper(interpret=True), layer, rows=34, piece=17)
 
 
 @pytest.mark.gpu

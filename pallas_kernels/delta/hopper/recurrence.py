@@ -24,10 +24,9 @@ from pallas_kernels.delta.plan import DeltaPlan, ReplayPlan
 
 _ROWS = 16
 _STRIP = 32  # Columns, four in each thread.
-_WINDOWS = 4, 16, 32
-_GROUP = 4  # Tokens of a long run in one iteration, so that their loads and shuffles overlap.
 _WALKERS = 8  # Thread blocks that divide a pass's walks among them, for each tile.
-_MOST_ROWS_TO_START_EARLY = 256
+_MANY_KEYS = 256  # From so many on, a kernel is built for a long chunk.
+_GROUP = 4  # That chunk's tokens in one iteration, so that their loads and shuffles overlap.
 
 type _Strips = list[jax.Array]
 type _State = list[_Strips]  # For each value head.
@@ -80,23 +79,28 @@ def _in_strips(vector: Ref) -> _Strips:
     return [mosaic.along_columns(x, (_ROWS, _STRIP), _STATE) for x in parts]
 
 
-def _window_size(keys: int, requests: int) -> int:
-    """No result depends on it. With only one key for each request, a larger one would be waste."""
-    fitting = [size for size in _WINDOWS if size <= keys]
-    return fitting[-1] if fitting and keys > requests else _WINDOWS[0]
-
-
 def _at_least(x: jax.Array, size: int, axis: int = 0) -> jax.Array:
     return mosaic.pad_to(x, *x.shape[:axis], max(x.shape[axis], size), *x.shape[axis + 1 :])
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tile:
-    """A thread block's part of the state."""
+    """A thread block's part of the state. No result depends on `keys` or `requests`."""
 
     sizes: DeltaSizes
-    window_size: int
+    keys: int
+    requests: int
     interpret: bool
+
+    @property
+    def expects_chunk(self) -> bool:
+        return self.keys >= _MANY_KEYS and self.keys > self.requests
+
+    @property
+    def window_size(self) -> int:
+        if self.expects_chunk:
+            return 32
+        return 16 if self.keys >= 16 and self.keys > self.requests else 4
 
     @property
     def grid(self) -> dict[str, int]:
@@ -104,7 +108,7 @@ class _Tile:
 
     def scratch(self, answers: bool) -> dict[str, _Window]:
         x = self.sizes
-        rows = [(x.key_dim,), (x.group * _ROWS,), (2 * x.group,)]
+        rows: list[tuple[int, ...]] = [(x.key_dim,), (x.group * _ROWS,), (2 * x.group,)]
         if answers:
             rows += [(x.key_dim,), ()]
         return {"window": _Window(*(plgpu.SMEM((self.window_size, *r), jnp.float32) for r in rows))}
@@ -114,7 +118,7 @@ class _Tile:
         first = start + jax.lax.axis_index("tile") * _ROWS
         return [pl.ds(first + i, _ROWS) for i in range(0, self.sizes.values, self.sizes.value_dim)]
 
-    def in_state(self, state: Ref) -> list[list[Ref]]:
+    def _parts(self, state: Ref) -> list[list[Ref]]:
         first = jax.lax.axis_index("head") * self.sizes.group
         rows = pl.ds(jax.lax.axis_index("tile") * _ROWS, _ROWS)
         strips = [pl.ds(i, _STRIP) for i in range(0, self.sizes.key_dim, _STRIP)]
@@ -127,9 +131,14 @@ class _Tile:
         """From one layer's states, or zeros if `index` is negative."""
 
         def load() -> _State:
-            return [[mosaic.load(x, _STATE) for x in h] for h in self.in_state(states.at[index])]
+            return [[mosaic.load(x, _STATE) for x in h] for h in self._parts(states.at[index])]
 
         return jax.lax.cond(index >= 0, load, self.zeros)
+
+    def write(self, states: Ref, index: jax.Array, state: _State) -> None:
+        for refs, head in zip(self._parts(states.at[index]), state, strict=True):
+            for ref, strip in zip(refs, head, strict=True):
+                mosaic.store(ref, strip)
 
     def _barrier(self) -> None:
         if not self.interpret:
@@ -158,14 +167,15 @@ class _Tile:
             mosaic.store(ref, x)
         self._barrier()
 
-    def _times(self, strips: _Strips, vector: _Strips) -> jax.Array:
-        total = _zeros()
-        for strip, x in zip(strips, vector, strict=True):
-            total = mosaic.multiply_add(strip, x, total, self.interpret, _STATE)
-        return total.sum(axis=1)
+    def _fma(self, a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+        layout = _STATE if c.ndim == 2 else _PER_ROW
+        return mosaic.multiply_add(a, b, c, self.interpret, layout)
 
-    def _scale_and_add(self, scale: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
-        return mosaic.multiply_add(jnp.full(_ROWS, scale), x, y, self.interpret, _PER_ROW)
+    def _times(self, head: _Strips, vector: _Strips) -> jax.Array:
+        total = _zeros()
+        for strip, x in zip(head, vector, strict=True):
+            total = self._fma(strip, x, total)
+        return total.sum(axis=1)
 
     def advance(self, state: _State, window: _Window, slot: jax.Array) -> tuple[_State, _Answers]:
         """The state after a token, and the answers to its query if the window has one.
@@ -175,21 +185,17 @@ class _Tile:
         key = _in_strips(window.keys.at[slot])
         query = None if window.queries is None else _in_strips(window.queries.at[slot])
         after, answers = [], []
-        for i, strips in enumerate(state):
+        for i, head in enumerate(state):
             beta, alpha = window.gates[slot, i], window.gates[slot, len(state) + i]
             value = mosaic.load(window.values.at[slot, pl.ds(i * _ROWS, _ROWS)], _PER_ROW)
-            update = self._scale_and_add(-alpha, self._times(strips, key), value) * beta
+            update = self._fma(jnp.full(_ROWS, -alpha), self._times(head, key), value) * beta
             if query is not None:
-                remembered = self._times(strips, query) * alpha
-                answers.append(self._scale_and_add(window.overlaps[slot], update, remembered))
+                remembered = self._times(head, query) * alpha
+                answers.append(
+                    self._fma(jnp.full(_ROWS, window.overlaps[slot]), update, remembered)
+                )
             update = plgpu.layout_cast(mosaic.along_rows(update, (_ROWS, _STRIP)), _STATE)
-            pairs = zip(key, strips, strict=True)
-            after.append(
-                [
-                    mosaic.multiply_add(update, k, x * alpha, self.interpret, _STATE)
-                    for k, x in pairs
-                ]
-            )
+            after.append([self._fma(update, k, x * alpha) for k, x in zip(key, head, strict=True)])
         return after, answers
 
     def walk(
@@ -208,6 +214,7 @@ class _Tile:
         def key_at(step: jax.Array | int) -> jax.Array:
             return walks.keys[first + jnp.minimum(step, count - 1)]
 
+        # A path's keys rise, but for one fall from the earlier nodes to the batch's rows.
         is_run = key_at(count - 1) - key_at(0) == count - 1
 
         def through_window(at: _Walk) -> _Walk:
@@ -216,7 +223,7 @@ class _Tile:
             self.fill(window, records, queries, base)
 
             def visit(at: _Walk, tokens: int = 1) -> _Walk:
-                """Their keys are consecutive."""
+                """Several tokens must have consecutive keys."""
                 state, next_key, unstored = at.state, key_at(at.step + tokens), []
                 for key in (at.key + i for i in range(tokens)):
                     state, answers = self.advance(state, window, key - base)
@@ -231,7 +238,7 @@ class _Tile:
             def has_token(at: _Walk) -> jax.Array:
                 return (at.step < count) & (at.key >= base) & (at.key < end)
 
-            if self.window_size == _WINDOWS[-1]:
+            if self.expects_chunk:
                 at = jax.lax.while_loop(has_group, lambda at: visit(at, _GROUP), at)
             return jax.lax.while_loop(has_token, visit, at)
 
@@ -249,12 +256,17 @@ def answer(
 ) -> jax.Array:
     """float32 [rows, key_heads, values]. `records` has an entry for each key."""
     rows, most_walks = len(queries), len(plan.longest_first)
-    tile = _Tile(sizes, _window_size(len(records.gates), len(plan.read)), interpret)
+    tile = _Tile(sizes, len(records.gates), len(plan.read), interpret)
     keys = max(len(records.gates), tile.window_size)
     walkers = min(_WALKERS, most_walks)
 
     def kernel(
-        inputs_ref: Ref, states_ref: Ref, plan_ref: Ref, out_ref: Ref, window: _Window
+        records_ref: Ref,
+        queries_ref: Ref,
+        states_ref: Ref,
+        plan_ref: Ref,
+        out_ref: Ref,
+        window: _Window,
     ) -> None:
         def leaf_at(turn: jax.Array) -> jax.Array:
             return plan_ref.longest_first[jnp.minimum(turn, most_walks - 1)]
@@ -268,15 +280,14 @@ def answer(
             if states_ref is not None:
                 pool, layer = states_ref
                 state = tile.read(pool.at[layer[0]], plan_ref.read[plan_ref.request[leaf]])
-            tile.walk(state, plan_ref.walks, leaf, window, *inputs_ref, out_ref)
+            tile.walk(state, plan_ref.walks, leaf, window, records_ref, queries_ref, out_ref)
             return turn + walkers
 
         jax.lax.while_loop(has_walk, take_walk, jax.lax.axis_index("walker"))
 
     inputs = jax.tree.map(lambda x: _at_least(x, keys), (records, queries))
     # The tiles of a long walk need an SM each. An early start would crowd the first SMs to be free.
-    early = mosaic.dependent_launch.value and rows <= _MOST_ROWS_TO_START_EARLY
-    with mosaic.dependent_launch(early):
+    with mosaic.dependent_launch(mosaic.dependent_launch.value and not tile.expects_chunk):
         return mosaic.launch(
             kernel,
             name="delta_answer",
@@ -285,13 +296,12 @@ def answer(
             scratch=tile.scratch(answers=True),
             own_barriers=True,
             interpret=interpret,
-        )(inputs, None if past is None else (past.states, past.layer), plan)[:rows]
+        )(*inputs, None if past is None else (past.states, past.layer), plan)[:rows]
 
 
 def replay(records: Records, plan: ReplayPlan, states: jax.Array, interpret: bool) -> jax.Array:
     """The layers alone fill the GPU, so each thread block takes all the requests in turn."""
-    window_size = _window_size(records.gates.shape[1], len(plan.read))
-    tile = _Tile(replay_sizes(records, states), window_size, interpret)
+    tile = _Tile(replay_sizes(records, states), records.gates.shape[1], len(plan.read), interpret)
 
     def kernel(records_ref: Ref, plan_ref: Ref, states_ref: Ref, window: _Window) -> None:
         layer = jax.lax.axis_index("layer")
@@ -301,11 +311,7 @@ def replay(records: Records, plan: ReplayPlan, states: jax.Array, interpret: boo
         def replay_request(request: jax.Array) -> None:
             state = tile.read(pool, plan_ref.read[request])
             state = tile.walk(state, plan_ref.walks, request, window, mine)
-            for refs, strips in zip(
-                tile.in_state(pool.at[plan_ref.write[request]]), state, strict=True
-            ):
-                for ref, x in zip(refs, strips, strict=True):
-                    mosaic.store(ref, x)
+            tile.write(pool, plan_ref.write[request], state)
 
         @pl.loop(0, len(plan.read))
         def each_request(request: jax.Array) -> None:
@@ -320,4 +326,4 @@ def replay(records: Records, plan: ReplayPlan, states: jax.Array, interpret: boo
         own_barriers=True,
         in_place=True,
         interpret=interpret,
-    )(jax.tree.map(lambda x: _at_least(x, window_size, axis=1), records), plan, states)
+    )(jax.tree.map(lambda x: _at_least(x, tile.window_size, axis=1), records), plan, states)

@@ -32,10 +32,10 @@ def _over_root(x: jax.Array, weight: float, eps: float, layout: Any) -> jax.Arra
 
 def _gates(logits: Ref, weights: Ref, heads: pl.Slice) -> jax.Array:
     """One row's `Records.gates`, for these heads. All the lanes of a warp hold the same."""
-    group = weights.a_log.shape[1]
+    taken, group = weights.a_log.at[heads].shape
     layout = plgpu.Layout.TILED(
-        plgpu.Tiling(((heads.size, 1),)),
-        warp_dims={1: (plgpu.Replicated(4),), 2: (plgpu.Replicated(2), -2), 4: (-2,)}[heads.size],
+        plgpu.Tiling(((taken, 1),)),
+        warp_dims={1: (plgpu.Replicated(4),), 2: (plgpu.Replicated(2), -2), 4: (-2,)}[taken],
         lane_dims=(plgpu.Replicated(32),),
         vector_dim=-1,
     )
