@@ -254,7 +254,8 @@ def test_it_lowers_for_cuda(sizes, rows):
         return out, commit(kernels, sizes, pools, records, batch, batch.is_real)
 
     with dependent_launch(True):
-        assert for_cuda(step, inputs, layer.weights, pools, batch).count("@mosaic_gpu") == 4
+        program = for_cuda(step, inputs, layer.weights, pools, batch)
+    assert program.count("@mosaic_gpu") == (5 if rows > 16 else 4)  # Long walks have their own.
 
 
 def test_hopper_refuses_other_sizes_by_name():

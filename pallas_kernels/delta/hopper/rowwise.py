@@ -24,9 +24,11 @@ def _silu(x: jax.Array) -> jax.Array:
     return x * jax.nn.sigmoid(x)
 
 
-def _over_root(x: jax.Array, weight: float, eps: float, layout: Any) -> jax.Array:
+def _over_root(x: jax.Array, weight: float, eps: float, layout: Any, interpret: bool) -> jax.Array:
     """x / sqrt(weight * sum(x * x) + eps), for each row."""
-    factor = jax.lax.rsqrt(jnp.sum(x * x, axis=1) * weight + eps)
+    # Given x * x, the compiler could fuse either of two squares into their sum.
+    squares = mosaic.multiply_add(x, x, jnp.zeros_like(x), interpret, layout)
+    factor = jax.lax.rsqrt(squares.sum(axis=1) * weight + eps)
     return x * plgpu.layout_cast(mosaic.along_rows(factor, x.shape), layout)
 
 
@@ -101,7 +103,7 @@ def convolve(
 
         def unit(start: int) -> jax.Array:
             layout = mosaic.vector_layout(sizes.key_dim, my_heads)
-            return _over_root(mixed(start, sizes.key_dim), 1, UNIT_EPS, layout)
+            return _over_root(mixed(start, sizes.key_dim), 1, UNIT_EPS, layout, interpret)
 
         def recorded(start: int, width: int) -> Ref:
             return vectors_ref.at[row, heads, pl.ds(sizes.channels - sizes.key_dim + start, width)]
@@ -145,7 +147,7 @@ def norm_and_gate(
             x = mosaic.load(answers_ref.at[row, heads, pl.ds(start, width)], layout)
             z = projected_ref.at[row, heads, pl.ds(sizes.channels + start, width)]
             gate = _silu(mosaic.load(z, layout).astype(jnp.float32))
-            return _over_root(x, 1 / width, weights.eps, layout) * gains * gate
+            return _over_root(x, 1 / width, weights.eps, layout, interpret) * gains * gate
 
         results = {start: gated(start) for start in range(0, sizes.values, width)}
         for start, x in results.items():
