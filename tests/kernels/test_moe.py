@@ -67,6 +67,7 @@ def routed(logits, bias, rule):
         (10, RoutingRule(top=3, normalized=False, logit_scale=0.5)),
         (256, RoutingRule(top=8, sigmoid=True, groups=8, top_groups=4, scale=2.5)),
         (12, RoutingRule(top=2, sigmoid=True, groups=3, top_groups=1)),
+        (8, RoutingRule(top=2, sigmoid=True, groups=8, top_groups=4)),
     ],
 )
 def test_routing(kernels, count, rule):

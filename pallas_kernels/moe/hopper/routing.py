@@ -50,9 +50,9 @@ def _in_best_groups(keys: jax.Array, count: int, rule: RoutingRule) -> jax.Array
     for number in range(rule.groups):
         own = jnp.where(group == number, keys, _LOWEST)
         top, index = _best(own)
-        pair = (_in_order(x) for x in (top, _without(own, index).max()))
-        first, second = (jax.lax.bitcast_convert_type(x, jnp.float32) for x in pair)
-        scores = jnp.where(group != number, scores, first + second)
+        best = [top, _without(own, index).max()] if count > rule.groups else [top]
+        first, *second = (jax.lax.bitcast_convert_type(_in_order(x), jnp.float32) for x in best)
+        scores = jnp.where(group != number, scores, sum(second, first))
     left = jnp.where(group < rule.groups, _keys(scores), _LOWEST)
     for _ in range(rule.top_groups):
         left = jnp.where(group != jax.lax.div(_best(left)[1], count // rule.groups), left, _LOWEST)
