@@ -74,7 +74,9 @@ class Control:
             raise InputError("version", f"must be a string of 1 to {_LONGEST_VERSION} characters")
         weights = self._for_all_nodes(weights)
         if path := weights if isinstance(weights, str) else "":
-            locate(path, weights=True, field="weights")  # No request waits for a download.
+            # Requests go on while this node downloads. Other nodes look the path up themselves.
+            folder = locate(path, weights=True, field="weights")
+            weights = path if self._channel else str(folder)
         residence, shared = self._residence, self._shared
         with self._held(with_siblings=True) as users, self._updating():
             if running == "finish" and any(_on_cores(users, _has_stalled_requests)):
