@@ -53,7 +53,8 @@ class WithTrees(Family):
 
 
 def _prime(engine: Engine, length: int, batch: int) -> None:
-    params = SamplingParams(max_new_tokens=2, temperature=0, ignore_eos=True)
+    """The first request still decodes when the last begins, as in the timed runs."""
+    params = SamplingParams(max_new_tokens=batch + 1, temperature=0, ignore_eos=True)
     engine.generate(random_prompts(engine, [length] * batch), params)
 
 

@@ -16,7 +16,7 @@ from benchmarks.speed.parts import PARTS
 from benchmarks.speed.setup import Figures, Setup
 from specjax import EngineError
 
-_SLACK = 4e9  # In JAX's pool, for loading weights and for the gaps between arrays.
+_SLACK = 9e9  # In JAX's pool: for loading weights, timing the read rate, and gaps between arrays.
 _OUTSIDE_THE_POOL = 1.5e9  # A process's CUDA context, kernels and graphs.
 
 _figures: Iterator[Figures]  # In a child: what is still to be measured.

@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, one at a time, so that their grouping can't matter."""
+"""Turns tokens into text, in such a way that their grouping into steps can't matter."""
 
 import codecs
 from collections.abc import Sequence

@@ -10,7 +10,6 @@ import numpy as np
 import tokenizers
 
 from specjax import Engine
-from specjax.engine.logprobs import Scores
 from specjax.text.tokenizer import Tokenizer
 from tests.support.engines import SMALL, copy_of
 
@@ -123,6 +122,7 @@ def _play(req):
     tokens = req.matcher.tokens
     while not req.output.finish_reason:
         taken, tokens = tokens[:3], tokens[3:] or tokens[-1:]
-        scores = Scores([0.0] * len(taken), [{token: 0.0} for token in taken])
-        req.output.count_round(len(req.output.extend(taken, scores)), len(taken) - 1)
-        req.send(req.output.take_delta(0))
+        kept = req.output.extend(taken, [0.0] * len(taken), [{token: 0.0} for token in taken])
+        req.output.count_rounds(1, len(kept), len(taken) - 1)
+        if req.streams or req.output.finish_reason:
+            req.send(req.output.take_delta(0))
