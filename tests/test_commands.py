@@ -41,6 +41,15 @@ def test_generate_reads_standard_input_and_streams(capsys, monkeypatch):
     )
 
 
+def test_generate_verifies_a_prediction_and_keeps_its_answer(capsys):
+    command = "generate", "a fox", "--temperature", "0", "--max-new-tokens", "32"
+    plain = run_json(capsys, *command)
+    predicted = run_json(capsys, *command, f"--prediction={plain['text']}")
+    assert predicted["token_ids"] == plain["token_ids"]
+    assert plain["accepted_prediction_tokens"] is None
+    assert predicted["accepted_prediction_tokens"] + predicted["rejected_prediction_tokens"] > 0
+
+
 def test_send_one_prints_both_speeds_and_the_verdict(capsys, tmp_path):
     (file := tmp_path / "prompts.csv").write_text("id;prompt\n1;fox")
     assert main(["eval", "send-one", "--prompts", str(file), "--max-new-tokens", "9", *FLAGS]) == 0
