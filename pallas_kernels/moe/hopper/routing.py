@@ -132,5 +132,8 @@ def distinct(chosen: jax.Array, count: int, interpret: bool) -> tuple[jax.Array,
     launch = mosaic.launch(
         kernel, name="distinct", grid={"block": 1}, out=out, holds_next=True, interpret=interpret
     )
-    experts, indices = launch(jnp.pad(chosen.ravel(), (0, size - chosen.size), constant_values=-1))
+    flat = chosen.ravel()
+    if size > len(flat):
+        flat = jnp.pad(flat, (0, size - len(flat)), constant_values=-1)
+    experts, indices = launch(flat)
     return experts[:most], indices[: chosen.size].reshape(chosen.shape)
