@@ -14,7 +14,7 @@ from pallas_kernels.matmul.gating import SWIGLU, Activation
 from pallas_kernels.matmul.hopper import dense, fp8, packed, quantized_few_rows, quantized_many_rows
 from pallas_kernels.matmul.hopper.dense import padded_rows
 from pallas_kernels.matmul.hopper.packed import GRAIN, Packed
-from pallas_kernels.matmul.hopper.windows import Windows
+from pallas_kernels.matmul.hopper.windows import Rows, Windows
 from pallas_kernels.matmul.quantized import Quantized
 
 __all__ = ["gated_matmul", "matmul", "padded_rows", "prepare"]
@@ -41,16 +41,14 @@ def _quantized_matmul(
         raise ValueError(f"the weight was prepared for {like.dtype}, not {x.dtype}")
     if like.columns is not None:
         x = x[:, like.columns]
-    real_rows = len(x) if windows is None else windows.rows(x)
-    rows = padded_rows(real_rows) if windows is None else real_rows
+    rows = Rows.of(len(x), padded_rows(len(x)), windows)
     n = like.shape[0] if windows is None else windows.size
-    tile_rows = rows if windows is None else rows // len(windows.starts)
-    many = tile_rows >= quantized_many_rows.FEWEST_ROWS
+    many = (rows.per_window or rows.of_out) >= quantized_many_rows.FEWEST_ROWS
     kernel = quantized_many_rows.matmul if many else quantized_few_rows.matmul
-    out = jax.ShapeDtypeStruct((rows, round_up(n, GRAIN)), out_dtype)
-    padded = pad_to(x, rows if windows is None else len(x), round_up(x.shape[1], 64))
+    out = jax.ShapeDtypeStruct((rows.of_out, round_up(n, GRAIN)), out_dtype)
+    padded = pad_to(x, rows.of_x, round_up(x.shape[1], 64))
     biases = [pad_to(bias, len(like.gains)) for bias in biases]
-    return kernel(padded, weights, biases, epilogue, out, interpret, windows)[:real_rows, :n]
+    return kernel(padded, weights, biases, epilogue, out, interpret, windows)[: rows.real, :n]
 
 
 def _dispatch(x: jax.Array, weights: Sequence[Weight], *rest: Any) -> jax.Array:

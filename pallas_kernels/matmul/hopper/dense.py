@@ -20,7 +20,7 @@ from pallas_kernels.common import jax_internals, mosaic
 from pallas_kernels.common.mosaic import MMA_ROWS, Ref, pad_to, round_up
 from pallas_kernels.matmul.hopper import pipeline
 from pallas_kernels.matmul.hopper.pipeline import Ring, Schedule, WorkTile
-from pallas_kernels.matmul.hopper.windows import Windows, read_once
+from pallas_kernels.matmul.hopper.windows import Rows, Windows, read_once
 
 GRAIN = 16  # The narrowest tile of a weight.
 _WIDEST = 256  # The largest N of one `wgmma`.
@@ -102,22 +102,17 @@ def matmul(
 
     With `heads`, a weight's rows and x's columns are cut into that many groups, matched in order.
     """
-    real_rows = len(x)
     real_n, real_k = weights[0].shape
-    rows = x_rows = padded_rows(real_rows)
+    counts = Rows.of(len(x), padded_rows(len(x)), windows)
+    rows = counts.of_out
     n = round_up(real_n, GRAIN)
     k = round_up(real_k, 64)
     as_stored = (n, k) == (real_n, real_k) and windows is None and heads == 1
     weights = [pad_to(w, n, k) for w in weights]
     biases = [pad_to(bias, n) for bias in biases]
-    window_rows = None
     if windows is not None:
-        x_rows = len(x)
-        real_rows = rows = windows.rows(x)
         real_n = n = windows.size
-        window_rows = rows // len(windows.starts)
-    busy_rows = rows if windows is None else windows.busy_rows(x)
-    tiles = choose_tiles(busy_rows, n, k, len(weights), window_rows, heads)
+    tiles = choose_tiles(counts.busy, n, k, len(weights), counts.per_window, heads)
     steps = k // tiles.k
     row_tiles = pl.cdiv(rows, tiles.rows)
     # A cluster of two thread blocks shares a weight tile by TMA multicast, unless interpreted.
@@ -225,5 +220,5 @@ def matmul(
             "barriers": Ring.scratch(tiles.stages, len(weights) + 1, tiles.consumers, paired),
         },
         interpret=interpret,
-    )(windows, pad_to(x, x_rows, heads * k), weights, biases)
-    return out[:real_rows, :real_n]
+    )(windows, pad_to(x, counts.of_x, heads * k), weights, biases)
+    return out[: counts.real, :real_n]

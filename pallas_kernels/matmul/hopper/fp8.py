@@ -35,7 +35,7 @@ from pallas_kernels.matmul.activations import BLOCK
 from pallas_kernels.matmul.hopper import dense, packed, pipeline
 from pallas_kernels.matmul.hopper.fp8_rounding import FP8, round_rows
 from pallas_kernels.matmul.hopper.pipeline import Ring, Schedule, WorkTile
-from pallas_kernels.matmul.hopper.windows import Windows, read_once
+from pallas_kernels.matmul.hopper.windows import Rows, Windows, read_once
 from pallas_kernels.matmul.quantized import Quantized
 
 _WIDEST = 256  # The columns of sums that a consumer holds in registers.
@@ -263,16 +263,11 @@ def matmul(
     k = len(weights[0].codes) * BLOCK
     real_n = weights[0].shape[0]
     biases = [pad_to(bias, n) for bias in biases]
-    real_rows = len(x)
-    rows = x_rows = dense.padded_rows(real_rows)
-    window_rows = None
+    counts = Rows.of(len(x), dense.padded_rows(len(x)), windows)
+    rows = counts.of_out
     if windows is not None:
-        x_rows = len(x)
-        real_rows = rows = windows.rows(x)
         real_n = n = windows.size
-        window_rows = rows // len(windows.starts)
-    busy_rows = rows if windows is None else windows.busy_rows(x)
-    tiles = choose_tiles(busy_rows, n, k, len(weights), window_rows)
+    tiles = choose_tiles(counts.busy, n, k, len(weights), counts.per_window)
     row_tiles = pl.cdiv(rows, tiles.rows)
     # A cluster of two thread blocks shares a weight tile by TMA multicast, unless interpreted.
     paired = tiles.consumers == 2 and row_tiles % 2 == 0 and windows is None and not interpret
@@ -291,7 +286,7 @@ def matmul(
             lambda consumer: schedule.run(windows_ref, functools.partial(block.multiply, consumer)),
         )
 
-    inputs = round_rows(pad_to(x, x_rows, k), tiles.rows, interpret)
+    inputs = round_rows(pad_to(x, counts.of_x, k), tiles.rows, interpret)
     copies = len(jax.tree.leaves([inputs, [(w.codes, w.scales) for w in weights]]))
     out = jax.ShapeDtypeStruct((rows, n), out_dtype)
     return mosaic.launch(
@@ -308,4 +303,4 @@ def matmul(
             "barriers": Ring.scratch(tiles.stages, copies, tiles.consumers, paired),
         },
         interpret=interpret,
-    )(windows, *inputs, weights, biases)[:real_rows, :real_n]
+    )(windows, *inputs, weights, biases)[: counts.real, :real_n]

@@ -20,17 +20,30 @@ class Windows:
     # Whether every tile takes all of x. Otherwise x has each tile's own rows, one after another.
     share_x: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def rows(self, x: jax.Array) -> int:
-        """Of the result."""
-        return len(x) * (len(self.starts) if self.share_x else 1)
-
-    def busy_rows(self, x: jax.Array) -> int:
-        """Those that tiles are sized to spread over the GPU. Most of a shared x may be padding."""
-        return len(x) * (min(len(self.starts), _USUAL_CHOICES) if self.share_x else 1)
-
     def of_tile(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
         """In a kernel: the weight's first row for a tile, and which tile of x it takes."""
         return self.starts[tile] * self.unit, tile * (0 if self.share_x else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A matmul's row counts, with or without windows."""
+
+    of_x: int  # Padded, as the kernel takes it.
+    of_out: int  # Likewise.
+    real: int  # Of the result, without that padding.
+    busy: int  # Tiles are sized to spread so many over the GPU. A shared x may be mostly padding.
+    per_window: int | None
+
+    @staticmethod
+    def of(real: int, padded: int, windows: Windows | None) -> "Rows":
+        """x has `real` rows. Without windows it is `padded`."""
+        if windows is None:
+            return Rows(padded, padded, real, padded, None)
+        tiles = len(windows.starts)
+        if not windows.share_x:
+            return Rows(real, real, real, real, real // tiles)
+        return Rows(real, real * tiles, real * tiles, real * min(tiles, _USUAL_CHOICES), real)
 
 
 def read_once(rows: int, tile_rows: int, windows: Windows | None) -> bool:
