@@ -67,6 +67,18 @@ class Peer:
         self._process.communicate()
 
 
+def vllm_options(
+    model: str, context: int | None, requests: int, cache_bytes: int
+) -> dict[str, Any]:
+    return {
+        "model": model,
+        "max_model_len": context,
+        "max_num_seqs": requests,
+        "kv_cache_memory_bytes": cache_bytes,
+        "gpu_memory_utilization": 0.02,  # What must be free at its start. The pool's size is given.
+    }
+
+
 def as_flags(options: Mapping[str, object]) -> list[str]:
     """Keyword options as a command line, by the rules that specjax and vLLM share."""
     words = []

@@ -15,7 +15,7 @@ import dataclasses
 import sys
 from contextlib import closing
 
-from benchmarks.peers import Peer
+from benchmarks.peers import Peer, vllm_options
 from specjax import Engine, SamplingParams, flags
 from specjax.eval import prompts
 from specjax.eval.report import Report, engine_facts, show
@@ -44,13 +44,8 @@ def fastest(
 
 
 def by_vllm(args: argparse.Namespace, engine: Engine, ids: list[list[int]]) -> Run:
-    options = {
-        "model": engine.options.model_path,
-        "max_model_len": engine.options.context_length,
-        "max_num_seqs": engine.max_running_requests,
-        "gpu_memory_utilization": 0.02,  # What must be free at its start. The pool's size is given.
-        "kv_cache_memory_bytes": _VLLM_CACHE_BYTES,
-    }
+    capacity = engine.options.context_length, engine.max_running_requests, _VLLM_CACHE_BYTES
+    options = vllm_options(engine.options.model_path, *capacity)
     sampling = {
         "n": args.samples,
         "temperature": args.temperature,

@@ -66,15 +66,10 @@ def over_http(options: Options, setup: Setup) -> peers.Generate:
 def _vllm_options(options: Options, setup: Setup) -> Options:
     """The same model, drafter and capacity."""
     jax.config.update("jax_platforms", "cpu")  # Sizing must not take the memory meant for vLLM.
-    theirs = {
-        "model": options["model_path"],
-        "max_model_len": options["context_length"],
-        "max_num_seqs": options["max_running_requests"],
-        "kv_cache_memory_bytes": footprint(options).token * options["max_total_tokens"],
-        "gpu_memory_utilization": 0.02,  # What must be free at its start. The pool's size is given.
-        "enable_prefix_caching": False,
-        "skip_tokenizer_init": True,
-    }
+    cache_bytes = footprint(options).token * options["max_total_tokens"]
+    capacity = options["context_length"], options["max_running_requests"], cache_bytes
+    theirs = peers.vllm_options(options["model_path"], *capacity)
+    theirs |= {"enable_prefix_caching": False, "skip_tokenizer_init": True}
     if options.get("load_format") == "dummy":
         scheme = options["quantization"]
         declared = {"quantization_config": _DECLARED[scheme]} if scheme in _DECLARED else {}
